@@ -1,0 +1,1 @@
+"""Densities on bins: targets, estimators, fits and geometry. Knows no language model."""

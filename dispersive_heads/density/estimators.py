@@ -1,0 +1,166 @@
+"""Classical density estimators. Each returns an ordinary trajectory, and is uniform before its first sample."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from scipy import special
+from torch import Tensor
+
+from dispersive_heads.density.kernel import bespoke_kernel, neighbour_counts, normalised
+from dispersive_heads.density.samples import Lengths, Samples, as_lengths, as_samples, bin_counts, with_pdf
+from dispersive_heads.errors import InputError, finite_number, one_of, whole_number
+
+Counts = Float[np.ndarray, "prompt n bin"]
+Bandwidth = float | str | Callable[[int], float]
+
+RULES = ("silverman", "scott", "amise")
+KERNELS = ("gaussian", "exponential", "epanechnikov", "tophat")
+_SHAPES = {"gaussian": 2.0, "exponential": 1.0}
+
+
+def _counted(
+    samples: Samples, lengths: Lengths | None, truth: ArrayLike | None, digits: int | None
+) -> tuple[xr.Dataset, Int[np.ndarray, "n"], Counts]:
+    base = as_samples(samples, truth, digits)
+    chosen = as_lengths(lengths, base.sizes["sample"])
+    return base, chosen, bin_counts(base["samples"].values, chosen, base.sizes["bin"])
+
+
+def paper_bandwidth(n: int) -> float:
+    """The paper's classical schedule: C = 1 on its domain of 0..10, which is 10 in bins."""
+    return 10 * n**-0.2
+
+
+def kde(
+    samples: Samples,
+    bandwidth: Bandwidth = paper_bandwidth,
+    *,
+    kernel: str | float = "gaussian",
+    lengths: Lengths | None = None,
+    truth: ArrayLike | None = None,
+    digits: int | None = None,
+) -> xr.Dataset:
+    """A kernel at each sample, evaluated at the bin centres and renormalised once over the domain.
+
+    Args:
+        bandwidth: The kernel's standard deviation in bins, whatever its shape: a number, a function of n,
+            `"silverman"`, `"scott"`, or `"amise"`, the asymptotic optimum for the known truth.
+        kernel: `"gaussian"`, `"exponential"`, `"epanechnikov"`, `"tophat"`, or the bespoke kernel's shape.
+    """
+    if isinstance(kernel, str):
+        kernel = _SHAPES.get(one_of("kernel", kernel, KERNELS), kernel)
+    else:
+        finite_number("the kernel's shape", kernel, positive=True)
+    base, chosen, counts = _counted(samples, lengths, truth, digits)
+    seen, bins = chosen > 0, counts.shape[-1]
+    bandwidths, pdf = np.full(counts.shape[:2], np.nan), np.full(counts.shape, 1 / bins)
+    bandwidths[:, seen] = _bandwidths(bandwidth, kernel, base, chosen[seen], counts[:, seen])
+
+    at_once = max(1, 2**21 // bins**2)
+    rows, widths = torch.tensor(counts[:, seen].reshape(-1, bins)), torch.tensor(bandwidths[:, seen].ravel())
+    smoothed = [
+        normalised(_kernel(kernel, width, bins)[:, None] @ neighbour_counts(row))[:, 0]
+        for row, width in zip(rows.split(at_once), widths.split(at_once), strict=True)
+    ]
+    pdf[:, seen] = torch.cat(smoothed).view(len(pdf), int(seen.sum()), bins)
+    return with_pdf(base, chosen, pdf).assign(bandwidth=(("prompt", "n"), bandwidths))
+
+
+def _kernel(kernel: str | float, bandwidth: Float[Tensor, "row"], bins: int) -> Float[Tensor, "row distance"]:
+    if not isinstance(kernel, str):
+        return bespoke_kernel(bandwidth.log(), torch.full_like(bandwidth, math.log(kernel)), bins)
+    scaled = torch.arange(bins) / bandwidth[:, None]
+    return (scaled <= math.sqrt(3)).double() if kernel == "tophat" else (1 - scaled**2 / 5).clamp(min=0)
+
+
+def _roughness(kernel: str | float) -> float:
+    """The integral of the squared kernel, at unit variance."""
+    if isinstance(kernel, str):
+        return {"tophat": 1 / (2 * math.sqrt(3)), "epanechnikov": 3 / (5 * math.sqrt(5))}[kernel]
+    log_gamma = special.gammaln(1 / kernel + 1)
+    log_scale = (special.gammaln(3 / kernel + 1) - log_gamma - math.log(3)) / 2
+    return math.exp(log_scale - log_gamma - (1 + 1 / kernel) * math.log(2))
+
+
+def _bandwidths(
+    bandwidth: Bandwidth, kernel: str | float, base: xr.Dataset, n: Int[np.ndarray, "n"], counts: Counts
+) -> Float[np.ndarray, "#prompt n"]:
+    if isinstance(bandwidth, Real):
+        return np.full(len(n), finite_number("bandwidth", bandwidth, positive=True))
+    if callable(bandwidth):
+        return np.array([finite_number(f"bandwidth({at})", bandwidth(at), positive=True) for at in n.tolist()])
+    if one_of("a bandwidth rule", bandwidth, RULES) == "amise":
+        if "truth" not in base:
+            raise InputError("bandwidth 'amise' needs the truth")
+        curvature = np.square(np.diff(base["truth"].values, 2)).sum(-1, keepdims=True)
+        with np.errstate(divide="ignore"):
+            return (_roughness(kernel) / (n * curvature)) ** 0.2
+
+    values = np.arange(counts.shape[-1])
+    deviations = values - (counts @ values / n)[..., None]
+    sd = np.sqrt((counts * deviations**2).sum(-1) / np.maximum(n - 1, 1))
+    # Samples that are all equal say only that the spread is within a bin.
+    sd = np.where(sd > 0, sd, 1.0)
+    if bandwidth == "scott":
+        return 1.06 * sd * n**-0.2
+    quartile_spread = (_quantile(counts, n, 0.75) - _quantile(counts, n, 0.25)) / 1.34
+    return 0.9 * np.where(quartile_spread > 0, np.minimum(sd, quartile_spread), sd) * n**-0.2
+
+
+def _quantile(counts: Counts, n: Int[np.ndarray, "n"], level: float) -> Float[np.ndarray, "prompt n"]:
+    """As `np.quantile` of the samples behind the counts."""
+    rank, cumulative = level * (n - 1), counts.cumsum(-1)
+    below, above = ((cumulative <= order[:, None]).sum(-1) for order in (np.floor(rank), np.ceil(rank)))
+    return below + (above - below) * (rank % 1)
+
+
+def histogram(
+    samples: Samples,
+    alpha: float = 1.0,
+    *,
+    bin_width: int = 1,
+    lengths: Lengths | None = None,
+    truth: ArrayLike | None = None,
+    digits: int | None = None,
+) -> xr.Dataset:
+    """The Bayesian histogram (the paper's Eq. 5), with a prior count of `alpha` in each bin; 0 gives the plain one.
+
+    With `bin_width`, runs of that many bins, counted from 0, share their counts evenly.
+    """
+    if finite_number("alpha", alpha) < 0:
+        raise InputError(f"alpha must be at least 0, not {alpha}")
+    base, chosen, counts = _counted(samples, lengths, truth, digits)
+    group = np.arange(counts.shape[-1]) // whole_number("bin_width", bin_width)
+    pooled = np.add.reduceat(counts, np.arange(0, len(group), bin_width), axis=-1) / np.bincount(group)
+    weights = pooled[..., group] + np.where(chosen > 0, alpha, 1.0)[:, None]
+    return with_pdf(base, chosen, weights / weights.sum(-1, keepdims=True))
+
+
+def gaussian_mixture(
+    samples: Samples,
+    components: int = 2,
+    *,
+    seed: int = 0,
+    lengths: Lengths | None = None,
+    truth: ArrayLike | None = None,
+    digits: int | None = None,
+) -> xr.Dataset:
+    """A maximum-likelihood mixture of Gaussians, by EM from several starts, for every prompt and n at once.
+
+    A sample is spread evenly over its bin, so no component can collapse onto one value.
+    """
+    from dispersive_heads.density.mixture import fit_mixtures
+
+    base, chosen, counts = _counted(samples, lengths, truth, digits)
+    seen, pdf = chosen > 0, np.full(counts.shape, 1 / counts.shape[-1])
+    if seen.any():
+        rows = counts[:, seen].reshape(-1, counts.shape[-1])
+        fitted = fit_mixtures(rows, whole_number("components", components), whole_number("seed", seed, least=0))
+        pdf[:, seen] = fitted.reshape(len(pdf), -1, counts.shape[-1])
+    return with_pdf(base, chosen, pdf)

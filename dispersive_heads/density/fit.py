@@ -1,0 +1,83 @@
+"""Fit the bespoke KDE (the paper's Eq. 7-9) to every density of a result."""
+
+from dataclasses import dataclass
+
+import einops
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+
+from dispersive_heads.density.accounts import kernel_account
+from dispersive_heads.density.distances import hellinger
+from dispersive_heads.density.kernel import bespoke_kernel, kernel_width
+from dispersive_heads.density.samples import as_trajectory
+from dispersive_heads.density.solver import Account, solve
+
+
+@dataclass(frozen=True)
+class Solution:
+    result: xr.Dataset
+    """The trajectory with the fitted `pdf`, its `residual` and `on_bound`."""
+    parameters: Float[np.ndarray, "... prompt n parameter"]
+
+
+def fit_account(run: xr.Dataset, account: Account, device: str | torch.device | None = None) -> Solution:
+    """`run` comes from `as_trajectory`. With no samples seen there is nothing to fit: NaN, and a uniform density."""
+    pdf = run["pdf"]
+    prompts, _, bins = pdf.shape[-3:]
+    targets = pdf.values.reshape(-1, *pdf.shape[-3:])
+    missing = np.isnan(targets[..., 0])
+    fitted, parameters = np.full(targets.shape, 1 / bins), np.full((*missing.shape, len(account.axes)), np.nan)
+    cells, seen = np.flatnonzero(~missing.all((1, 2))), np.flatnonzero(run["n"].values > 0)
+    lengths = torch.tensor(run["n"].values[seen], device=device)
+    samples = torch.tensor(run["samples"].values[:, : run["n"].values.max()], device=device)
+
+    # Prompts go a few at a time, because each length gets its own copy of the samples.
+    at_once = max(1, 2**22 // max(1, len(seen) * samples.shape[1]))
+    for first in range(0, prompts if len(seen) else 0, at_once):
+        chunk = np.arange(first, min(first + at_once, prompts))
+        where = np.ix_(cells, chunk, seen)
+        by_context = einops.rearrange(targets[where], "cell prompt n bin -> (prompt n) cell bin")
+        solved = solve(
+            account,
+            samples[chunk].repeat_interleave(len(seen), dim=0),
+            lengths.repeat(len(chunk)),
+            torch.tensor(by_context, device=device).nan_to_num_(1 / bins),
+        )
+        for store, values in zip((parameters, fitted), solved, strict=True):
+            store[where] = einops.rearrange(values, "(prompt n) cell x -> cell prompt n x", n=len(seen)).cpu().numpy()
+    fitted[missing] = parameters[missing] = np.nan
+    fitted, parameters = fitted.reshape(pdf.shape), parameters.reshape(*pdf.shape[:-1], -1)
+
+    lower, upper = (bound.numpy() for bound in account.bounds(account.axes[0]))
+    result = run.assign(
+        pdf=pdf.copy(data=fitted),
+        residual=(pdf.dims[:-1], np.where(run["n"].values > 0, hellinger(pdf.values, fitted), np.nan)),
+        on_bound=(pdf.dims[:-1], ((parameters < lower + 1e-4) | (parameters > upper - 1e-4)).any(-1)),
+    )
+    return Solution(result, parameters)
+
+
+def with_kernel(solution: Solution) -> xr.Dataset:
+    """Name the first two parameters, which every kernel account shares."""
+    log_bandwidth, log_shape = torch.from_numpy(solution.parameters[..., :2]).unbind(-1)
+    dims = solution.result["residual"].dims
+    kernel = bespoke_kernel(log_bandwidth, log_shape, solution.result.sizes["bin"])
+    return solution.result.assign(
+        bandwidth=(dims, log_bandwidth.exp().numpy()),
+        kernel_shape=(dims, log_shape.exp().numpy()),
+        width=(dims, kernel_width(kernel).numpy()),
+    )
+
+
+def fit_kernel(run: xr.Dataset, *, device: str | torch.device | None = None) -> xr.Dataset:
+    """The bandwidth and shape whose KDE of the n samples seen is nearest, in Hellinger distance, to each density.
+
+    Takes any result with `pdf` and `samples`, a whole sweep included, and keeps its dimensions. Returns `bandwidth`,
+    `kernel_shape`, `width`, `residual`, `on_bound` and the fitted `pdf`, so the fit is itself a trajectory.
+
+    At small n or small shape very different bandwidths fit equally well. Compare `width`, which stays finite.
+    """
+    run = as_trajectory(run)
+    return with_kernel(fit_account(run, kernel_account(run.sizes["bin"]), device))

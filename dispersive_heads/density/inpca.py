@@ -1,0 +1,135 @@
+"""Intensive PCA: embed densities, or whole trajectories, so that their statistical distances are kept."""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from dispersive_heads.density.distances import hellinger
+from dispersive_heads.density.embedding import embed_points, embed_squared_distances
+from dispersive_heads.density.guides import gaussian_submanifold, geodesic
+from dispersive_heads.density.samples import as_trajectory
+from dispersive_heads.errors import InputError, finite_number, one_of
+
+Trajectories = Mapping[str, xr.Dataset] | xr.Dataset
+
+DISTANCES = ("hellinger", "bhattacharyya", "symmetric_kl", "euclidean")
+GUIDES = ("ignorance", "truth", "geodesic", "gaussians")
+CURVE_POINTS = 40
+MAX_PAIRWISE_POINTS = 12_000
+
+
+class _Points(NamedTuple):
+    source: str
+    pdf: Float[np.ndarray, "point bin"]
+    prompt: object
+    n: np.ndarray | int = -1
+
+
+def named_trajectories(trajectories: Trajectories) -> dict[str, xr.Dataset]:
+    if isinstance(trajectories, xr.Dataset):
+        trajectories = {"trajectory": trajectories}
+    if not isinstance(trajectories, Mapping) or not trajectories:
+        raise InputError("expected trajectories by name, such as {'model': run, 'kde': kde}")
+    named = {str(name): as_trajectory(run) for name, run in trajectories.items()}
+    for name, run in named.items():
+        if run["pdf"].ndim > 3:
+            raise InputError(f"{name!r} has the extra dimension {run['pdf'].dims[0]!r}; select one cell with .sel")
+        if run["pdf"].isnull().any():
+            raise InputError(f"{name!r} has densities that are NaN")
+    if len({run.sizes["bin"] for run in named.values()}) > 1:
+        raise InputError("the bins differ: " + ", ".join(f"{run.sizes['bin']} for {n!r}" for n, run in named.items()))
+    return named
+
+
+def inpca(
+    trajectories: Trajectories, *, distance: str = "hellinger", guides: bool = True, floor: float = 1e-8
+) -> xr.Dataset:
+    """`position[point, component]` for every density, in input order, labelled by `source`, `prompt` and `n`.
+
+    Every component with a non-zero eigenvalue is kept, so distances are reproduced exactly; `explained` is each one's
+    share. Where the inputs carry a truth, the guides follow them: ignorance and, for each distinct truth, the truth,
+    the geodesic to it and the Gaussians at its mean. They have `guide` True and `n` -1, and count in `explained`.
+
+    Args:
+        distance: `"hellinger"`; `"bhattacharyya"` or `"symmetric_kl"`, which can give `imaginary` components, along
+            which separation counts against distance; or `"euclidean"`, which is plain PCA.
+        floor: Bhattacharyya and KL can be infinite at empty bins, so for them every bin is first raised to this.
+    """
+    one_of("distance", distance, DISTANCES)
+    named = named_trajectories(trajectories)
+    groups = [
+        _Points(name, pdf, prompt, run["n"].values)
+        for name, run in named.items()
+        for prompt, pdf in zip(run["prompt"].values, run["pdf"].values, strict=True)
+    ]
+    inputs = sum(len(group.pdf) for group in groups)
+    if guides:
+        groups += _guides(named)
+    pdf, sizes = np.concatenate([group.pdf for group in groups]), [len(group.pdf) for group in groups]
+
+    if distance in ("hellinger", "euclidean"):
+        embedding = embed_points(np.sqrt(pdf / 2) if distance == "hellinger" else pdf)
+    else:
+        embedding = embed_squared_distances(_divergences(pdf, distance, finite_number("floor", floor, positive=True)))
+    return embedding.assign_coords(
+        source=("point", np.repeat([group.source for group in groups], sizes)),
+        prompt=("point", np.repeat(np.array([group.prompt for group in groups]), sizes)),
+        n=("point", np.concatenate([np.broadcast_to(group.n, len(group.pdf)) for group in groups])),
+        guide=("point", np.arange(len(pdf)) >= inputs),
+    ).assign_attrs(distance=distance)
+
+
+def _guides(named: dict[str, xr.Dataset]) -> Iterator[_Points]:
+    truths: dict[bytes, tuple] = {}
+    for run in (run for run in named.values() if "truth" in run):
+        for prompt, truth in zip(run["prompt"].values, run["truth"].values, strict=True):
+            truths.setdefault(truth.round(10).tobytes(), (prompt, truth))
+    for index, (prompt, truth) in enumerate(truths.values()):
+        if index == 0:
+            yield _Points("ignorance", np.full((1, len(truth)), 1 / len(truth)), prompt)
+        yield _Points("truth", truth[None], prompt)
+        yield _Points("geodesic", geodesic(truth, CURVE_POINTS), prompt)
+        yield _Points("gaussians", gaussian_submanifold(truth, CURVE_POINTS), prompt)
+
+
+def _divergences(pdf: Float[np.ndarray, "point bin"], distance: str, floor: float) -> Float[np.ndarray, "point point"]:
+    """The paper's Eq. 11 and 12, which it takes as squared distances."""
+    if len(pdf) > MAX_PAIRWISE_POINTS:
+        raise InputError(
+            f"{distance} needs a pairwise matrix and takes at most {MAX_PAIRWISE_POINTS:,} densities, not {len(pdf):,}"
+        )
+    pdf = np.maximum(pdf, floor)
+    pdf /= pdf.sum(-1, keepdims=True)
+    if distance == "bhattacharyya":
+        return -np.log(np.sqrt(pdf) @ np.sqrt(pdf).T)
+    cross = pdf @ np.log(pdf).T
+    one_way = np.diag(cross)[:, None] - cross
+    return one_way + one_way.T
+
+
+def meta_inpca(trajectories: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """One point per trajectory, with their `distance[point, other]` (the paper's Eq. 10).
+
+    That is the Hellinger distance summed over the lengths from 1 that all of them have, averaged over the prompts.
+    It is not Euclidean, so `imaginary` components occur.
+    """
+    named = named_trajectories(trajectories)
+    if len(named) < 2:
+        raise InputError("meta_inpca needs at least two trajectories")
+    if len({run.sizes["prompt"] for run in named.values()}) > 1:
+        counts = ", ".join(f"{run.sizes['prompt']} for {name!r}" for name, run in named.items())
+        raise InputError(f"the numbers of prompts differ: {counts}")
+    shared = np.setdiff1d(reduce(np.intersect1d, (run["n"].values for run in named.values())), [0])
+    if not len(shared):
+        raise InputError("the trajectories share no length above 0")
+    pdfs = [run["pdf"].sel(n=shared).values for run in named.values()]
+    distance = np.zeros((len(pdfs), len(pdfs)))
+    for first, second in combinations(range(len(pdfs)), 2):
+        distance[first, second] = distance[second, first] = hellinger(pdfs[first], pdfs[second]).sum(1).mean()
+    embedding = embed_squared_distances(distance**2).assign(distance=(("point", "other"), distance))
+    return embedding.assign_coords(source=("point", [*named]), other=[*named]).assign_attrs(lengths=shared)

@@ -1,0 +1,23 @@
+"""Intervals for a mean across prompts."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+CONFIDENCE = 0.95
+Summary = Float[np.ndarray, "..."]
+
+
+def known_mean(values: Float[np.ndarray, "... item"]) -> Summary:
+    """The mean over the last axis of what is not NaN; NaN, and no warning, where nothing is."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, -1) / (~np.isnan(values)).sum(-1)
+
+
+def mean_interval(values: Float[np.ndarray, "... prompt"]) -> tuple[Summary, Summary, Summary]:
+    """The mean and its Student t interval, which covers better than a bootstrap on few prompts. NaN for one prompt."""
+    mean, count = known_mean(values), (~np.isnan(values)).sum(-1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        error = np.sqrt(known_mean((values - mean[..., None]) ** 2) / (count - 1))
+    half_width = error * stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)
+    return mean, mean - half_width, mean + half_width

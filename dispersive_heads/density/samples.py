@@ -1,0 +1,211 @@
+"""Checked samples, context lengths and densities, and the trajectory Dataset that holds them."""
+
+from collections.abc import Iterable, Set
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from dispersive_heads.errors import InputError, require_result
+
+Samples = xr.Dataset | ArrayLike
+Lengths = Iterable[int] | int
+
+BINS_FOR_DIGITS = {1: 10, 2: 100, 3: 1000}
+MAX_RESULT_BYTES = 16 * 2**30
+TRAJECTORY = "a trajectory, from extract, trajectory, fit_kernel or an estimator"
+
+
+def bins_for(digits: int) -> int:
+    if digits not in BINS_FOR_DIGITS:
+        raise InputError(f"digits must be 1, 2 or 3, not {digits!r}")
+    return BINS_FOR_DIGITS[digits]
+
+
+def digits_for(bins: int) -> int:
+    if bins not in BINS_FOR_DIGITS.values():
+        raise InputError(f"a density needs 10, 100 or 1000 bins, not {bins}")
+    return len(str(bins - 1))
+
+
+def check_size(what: str, *shape: int) -> None:
+    """Refuse, before any work, a float64 result that is too large to hold."""
+    size = 8 * np.prod(shape, dtype=float)
+    if size > MAX_RESULT_BYTES:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.0f} GiB, over the limit of {MAX_RESULT_BYTES // 2**30} GiB; "
+            "ask for fewer prompts or lengths at a time"
+        )
+
+
+def as_numbers(name: str, values: Any) -> Float[np.ndarray, "..."]:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double()
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked entries")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} must be numbers in rows of equal length") from None
+    if array.dtype.kind not in "iuf":
+        for item in array.ravel().tolist():
+            if type(item) not in (int, float):
+                raise InputError(f"{name} must be numbers, not {item!r}")
+    return array.astype(float)
+
+
+def as_probabilities(name: str, values: Any) -> Float[np.ndarray, "... bin"]:
+    """Rows of bin probabilities. Rounding in their sums is removed; anything larger is an error."""
+    array = as_numbers(name, values)
+    if array.ndim == 0 or array.size == 0:
+        raise InputError(f"{name} is empty")
+    digits_for(array.shape[-1])
+    if (bad := ~np.isfinite(array) | (array < 0)).any():
+        raise InputError(f"{name} must be finite and non-negative, not {array[bad][0]}")
+    total = array.sum(-1, keepdims=True)
+    if (off := abs(total - 1) > 1e-2).any():
+        raise InputError(f"{name} must sum to 1 over its bins, not {total[off][0]:.6g}")
+    return array / total
+
+
+def as_samples(samples: Samples, truth: ArrayLike | None = None, digits: int | None = None) -> xr.Dataset:
+    """The standard form: `samples[prompt, sample]`, a `bin` coordinate and, if known, `truth[prompt, bin]`."""
+    sizes = {} if digits is None else {f"digits={digits}": bins_for(digits)}
+    labels, attrs = None, {}
+    if isinstance(samples, xr.DataArray) and set(samples.dims) <= {"prompt", "sample"}:
+        samples = samples.to_dataset(name="samples")
+    if isinstance(samples, xr.Dataset):
+        source = with_dimension(require_result(samples, "samples, from a target or read_samples", "samples"), "prompt")
+        _check_whole_axes(source)
+        if "bin" in source.sizes:
+            sizes["the samples"] = source.sizes["bin"]
+        if truth is None and "truth" in source:
+            truth = source["truth"].transpose(..., "bin").values
+        labels = source["prompt"].values if "prompt" in source.coords else None
+        attrs = {key: source.attrs[key] for key in ("target", "seed", "value_range") if key in source.attrs}
+        samples = source["samples"].transpose(..., "sample").values
+
+    density = None if truth is None else as_probabilities("truth", truth)
+    if density is not None:
+        sizes["truth"] = density.shape[-1]
+    if len(set(sizes.values())) > 1:
+        raise InputError("the bins differ: " + ", ".join(f"{size} for {name}" for name, size in sizes.items()))
+    bins = next(iter(sizes.values()), 100)
+    values = _bin_numbers(samples, bins_for(digits_for(bins)))
+
+    result = xr.Dataset(
+        {"samples": (("prompt", "sample"), values)},
+        coords={
+            "prompt": np.arange(len(values)) if labels is None else labels,
+            "sample": np.arange(values.shape[1]),
+            "bin": np.arange(bins),
+        },
+        attrs=attrs,
+    )
+    if density is not None:
+        if density.shape[:-1] not in ((), (1,), (len(values),)):
+            raise InputError(f"truth has shape {density.shape}, but there are {len(values)} prompts")
+        result["truth"] = ("prompt", "bin"), np.broadcast_to(density, (len(values), bins)).copy()
+    return result
+
+
+def _check_whole_axes(source: xr.Dataset) -> None:
+    if "sample" not in source["samples"].dims:
+        raise InputError("samples has no 'sample' dimension")
+    if "bin" in source.coords and not np.array_equal(source["bin"], np.arange(source["bin"].size)):
+        raise InputError("the bins are cut or reordered; pass the whole density")
+
+
+def _bin_numbers(samples: ArrayLike, bins: int) -> Int[np.ndarray, "prompt sample"]:
+    values = as_numbers("samples", samples)
+    if values.ndim not in (1, 2):
+        raise InputError(f"samples must have shape [sample] or [prompt, sample], not {values.shape}")
+    if values.size == 0:
+        raise InputError("samples is empty")
+    values = np.atleast_2d(values)
+    for bad, cause in (
+        (np.isnan(values), "not a number"),
+        ((values < 0) | (values >= bins), f"outside 0..{bins - 1}"),
+        (values != np.floor(values), "not a whole number"),
+    ):
+        if bad.any():
+            prompt, sample = np.argwhere(bad)[0]
+            raise InputError(f"sample {sample} of prompt {prompt} is {values[prompt, sample]:.15g}: {cause}")
+    return values.astype(np.int64)
+
+
+def as_lengths(lengths: Lengths | None, available: int, *, first: int = 0) -> Int[np.ndarray, "n"]:
+    """Context lengths, in the order given. The default is every one from `first` to all the samples."""
+    if lengths is None:
+        return np.arange(first, available + 1)
+    if isinstance(lengths, Iterable) and not hasattr(lengths, "shape"):
+        lengths = sorted(lengths) if isinstance(lengths, Set) else list(lengths)
+    values = np.atleast_1d(as_numbers("lengths", lengths))
+    if values.size == 0 or values.ndim > 1:
+        raise InputError("lengths must be a non-empty list of whole numbers")
+    if (bad := (values != np.floor(values)) | (values < 0)).any():
+        raise InputError(f"a length must be a whole number of at least 0, not {values[bad][0]:g}")
+    if values.max() > available:
+        raise InputError(f"length {values.max():g} is past the {available} samples")
+    return np.array(list(dict.fromkeys(values.astype(int).tolist())))
+
+
+def with_dimension(result: xr.Dataset, name: str) -> xr.Dataset:
+    """Undo a scalar selection such as `.sel(prompt=0)`."""
+    if name in result.dims:
+        return result
+    shared = {key: result[key] for key in result.data_vars if name == "n" and key in ("samples", "truth")}
+    return result.expand_dims(name).assign({key: value.drop_vars(name) for key, value in shared.items()})
+
+
+def as_trajectory(result: xr.Dataset) -> xr.Dataset:
+    """A checked trajectory with `pdf[..., prompt, n, bin]`, from any result that holds densities and their samples.
+
+    A density that is NaN throughout stays so: it is a cell that a sweep left out.
+    """
+    result = with_dimension(with_dimension(require_result(result, TRAJECTORY, "pdf", "samples", "n"), "prompt"), "n")
+    base = as_samples(result)
+    if "sample" in result.coords and not np.array_equal(result["sample"], base["sample"]):
+        raise InputError("the samples are cut or reordered, so they are no longer those behind the densities")
+    as_lengths(result["n"].values, base.sizes["sample"])
+    pdf = result["pdf"].transpose(..., "prompt", "n", "bin")
+    base.attrs = dict(result.attrs)
+    values, present = np.full(pdf.shape, np.nan), ~np.isnan(pdf.values).all(-1)
+    values[present] = as_probabilities("pdf", pdf.values[present])
+    return base.assign(pdf=pdf.copy(data=values))
+
+
+def with_pdf(base: xr.Dataset, lengths: Int[np.ndarray, "n"], pdf: Float[np.ndarray, "prompt n bin"]) -> xr.Dataset:
+    return base.assign_coords(n=lengths).assign(pdf=(("prompt", "n", "bin"), pdf))
+
+
+def trajectory(pdf: ArrayLike, samples: Samples, *, truth: ArrayLike | None = None) -> xr.Dataset:
+    """A trajectory from your own arrays. Row n of `pdf[n, bin]` or `pdf[prompt, n, bin]` has seen n samples.
+
+    N samples take N rows (n = 0..N-1) or N + 1 rows (n = 0..N).
+    """
+    density = as_probabilities("pdf", pdf)
+    base = as_samples(samples, truth, digits_for(density.shape[-1]))
+    prompts, count = base["samples"].shape
+    if density.ndim == 2:
+        density = density[None]
+    if density.ndim != 3 or len(density) != prompts:
+        raise InputError(f"pdf must have shape [{prompts}, n, bin] for {prompts} prompts, not {np.shape(pdf)}")
+    if density.shape[1] not in (count, count + 1):
+        raise InputError(f"{count} samples need {count} or {count + 1} rows of pdf, not {density.shape[1]}")
+    return with_pdf(base, np.arange(density.shape[1]), density)
+
+
+def bin_counts(
+    samples: Int[np.ndarray, "prompt sample"], lengths: Int[np.ndarray, "n"], bins: int
+) -> Float[np.ndarray, "prompt n bin"]:
+    """How often each bin occurs among the first n samples."""
+    check_size("the bin counts", len(samples), len(lengths), bins)
+    ordered, original = np.unique(lengths, return_inverse=True)
+    seen = samples[:, : ordered[-1]]
+    first_counted = np.searchsorted(ordered, np.arange(seen.shape[1]), side="right")
+    arrivals = np.zeros((len(samples), len(ordered), bins))
+    np.add.at(arrivals, (np.arange(len(samples))[:, None], first_counted, seen), 1)
+    return arrivals.cumsum(1)[:, original]

@@ -1,0 +1,163 @@
+"""Fit a parametric account to many densities at once, by least Hellinger distance.
+
+1. Score a grid over the whole parameter box. Densities that saw the same samples share its candidates.
+2. Start from the best few local optima of the grid.
+3. Refine them all together by damped Gauss-Newton steps on the square roots, inside the box.
+4. Keep the best end point of each density.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dispersive_heads.density.kernel import normalised
+
+STARTS = 4
+# A grid optimum this far behind the best, in Hellinger distance, has not been seen to overtake it.
+START_MARGIN = 0.05
+MAX_STEPS = 300
+DIFFERENCE_STEP = 1e-6
+CHUNK_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Account:
+    """A family of densities, given the samples seen."""
+
+    axes: tuple[Float[Tensor, "point"], ...]
+    """The grid along each parameter; its ends are the bounds."""
+    summarise: Callable[[Int[Tensor, "context sample"], Int[Tensor, "context"]], Float[Tensor, "context ..."]]
+    """What the family needs to know of the first n samples."""
+    weights: Callable[
+        [Float[Tensor, "context ..."], Float[Tensor, "#context candidate parameter"]],
+        Float[Tensor, "context candidate bin"],
+    ]
+    """Unnormalised densities, from summaries and parameters."""
+
+    def bounds(self, like: Tensor) -> tuple[Float[Tensor, "parameter"], Float[Tensor, "parameter"]]:
+        lower, upper = (torch.stack([axis[end] for axis in self.axes]).to(like) for end in (0, -1))
+        return lower, upper
+
+
+def solve(
+    account: Account,
+    samples: Int[Tensor, "context sample"],
+    lengths: Int[Tensor, "context"],
+    pdf: Float[Tensor, "context cell bin"],
+) -> tuple[Float[Tensor, "context cell parameter"], Float[Tensor, "context cell bin"]]:
+    """The best parameters for each density, and the densities that they give."""
+    contexts, cells, _ = pdf.shape
+    parameters, fitted = pdf.new_empty(contexts, cells, len(account.axes)), torch.empty_like(pdf)
+    at_once = max(4, CHUNK_ELEMENTS // account.summarise(samples[:1], lengths[:1]).numel())
+    contexts_at_once = max(1, at_once // cells)
+    for first in range(0, contexts, contexts_at_once):
+        chunk = slice(first, first + contexts_at_once)
+        summary = account.summarise(samples[chunk], lengths[chunk])
+        roots = pdf[chunk].sqrt()
+        starts, distance = _grid_optima(account, summary, roots)
+        for cell in range(0, cells, at_once):
+            part = slice(cell, cell + at_once)
+            parameters[chunk, part] = _best_refined(
+                account, summary, roots[:, part], starts[:, part], distance[:, part]
+            )
+        fitted[chunk] = normalised(account.weights(summary, parameters[chunk]))
+    return parameters, fitted
+
+
+def _grid_optima(
+    account: Account, summary: Float[Tensor, "context ..."], roots: Float[Tensor, "context cell bin"]
+) -> tuple[Float[Tensor, "context cell start parameter"], Float[Tensor, "context cell start"]]:
+    grid = torch.cartesian_prod(*account.axes).reshape(-1, len(account.axes)).to(roots)
+    at_once = max(1, CHUNK_ELEMENTS // (2 * len(grid) * roots.shape[-1]))
+    overlaps = []
+    for summaries, targets in zip(summary.float().split(at_once), roots.float().split(at_once), strict=True):
+        weights = account.weights(summaries, grid[None].float())
+        scale = weights.sum(-1).rsqrt_()
+        overlaps.append(targets @ weights.sqrt_().mT * scale[:, None])
+    overlap = torch.cat(overlaps).nan_to_num_(0.0)
+
+    neighbourhood = overlap.unflatten(-1, [len(axis) for axis in account.axes])
+    for axis in range(2, neighbourhood.ndim):
+        line = neighbourhood.movedim(axis, -1)
+        padded = torch.nn.functional.pad(line, (1, 1))
+        neighbourhood = line.maximum(padded[..., 2:]).maximum(padded[..., :-2]).movedim(-1, axis)
+    best, where = overlap.masked_fill(overlap < neighbourhood.flatten(2), -1).topk(STARTS)
+    return grid[where], (1 - best).clamp(min=0).sqrt()
+
+
+def _best_refined(
+    account: Account,
+    summary: Float[Tensor, "context ..."],
+    roots: Float[Tensor, "context cell bin"],
+    starts: Float[Tensor, "context cell start parameter"],
+    distance: Float[Tensor, "context cell start"],
+) -> Float[Tensor, "context cell parameter"]:
+    context, cell, start = (distance <= distance[..., :1] + START_MARGIN).nonzero(as_tuple=True)
+    ends, losses = starts.clone(), torch.full_like(distance, torch.inf, dtype=roots.dtype)
+    ends[context, cell, start], losses[context, cell, start] = _refine(
+        account, summary[context], roots[context, cell], starts[context, cell, start]
+    )
+    return ends.take_along_dim(losses.argmin(-1)[..., None, None], dim=2)[:, :, 0]
+
+
+def linearise(
+    account: Account, summary: Float[Tensor, "problem ..."], point: Float[Tensor, "problem parameter"]
+) -> tuple[Float[Tensor, "problem bin"], Float[Tensor, "problem parameter bin"]]:
+    """The square root of the density at `point`, and its derivatives."""
+    size = point.shape[-1]
+    nudges = DIFFERENCE_STEP * torch.eye(size + 1, dtype=point.dtype, device=point.device)[:, 1:]
+    roots = normalised(account.weights(summary, point[:, None] + nudges)).sqrt_()
+    return roots[:, 0], (roots[:, 1:] - roots[:, :1]) / DIFFERENCE_STEP
+
+
+def _refine(
+    account: Account,
+    summary: Float[Tensor, "problem ..."],
+    target: Float[Tensor, "problem bin"],
+    point: Float[Tensor, "problem parameter"],
+) -> tuple[Float[Tensor, "problem parameter"], Float[Tensor, "problem"]]:
+    lower, upper = account.bounds(point)
+    identity = torch.eye(point.shape[-1], dtype=point.dtype, device=point.device)
+
+    def products(at: Tensor) -> Float[Tensor, "problem parameter+1 parameter+1"]:
+        """The squared error at [0, 0], the gradient below it, and the Gauss-Newton matrix in the rest."""
+        root, jacobian = linearise(account, summary, at)
+        rows = torch.cat([(root - target)[:, None], jacobian], dim=1)
+        return rows @ rows.mT
+
+    state = products(point)
+    ends, losses = point.clone(), state[:, 0, 0].clone()
+    active = torch.arange(len(point), device=point.device)
+    damping = torch.full_like(losses, 1e-3)
+    done = torch.zeros_like(losses, dtype=torch.bool)
+    for _ in range(MAX_STEPS):
+        loss, gradient, curvature = state[:, 0, 0], state[:, 1:, 0], state[:, 1:, 1:]
+        free = ~(((point <= lower) & (gradient > 0)) | ((point >= upper) & (gradient < 0)))
+        ridge = damping * curvature.diagonal(dim1=1, dim2=2).mean(-1) + 1e-14
+        system = curvature * (free[:, None] & free[:, :, None]) + ridge[:, None, None] * identity
+        step = torch.linalg.solve_ex(system, -gradient * free).result
+        step = step / step.abs().amax(-1, keepdim=True).clamp(min=1)
+        promised = -(step * gradient).sum(-1)
+        done |= ~(promised > 1e-11 * loss + 1e-20)
+
+        trial = (point + step).clamp(lower, upper)
+        trial_state = products(trial)
+        gained = loss - trial_state[:, 0, 0]
+        better = (gained > 0) & ~done
+        point = torch.where(better[:, None], trial, point)
+        state = torch.where(better[:, None, None], trial_state, state)
+        damping = torch.where(gained > promised / 4, damping / 5, damping * 4).clamp(min=1e-9)
+
+        ends[active], losses[active] = point, state[:, 0, 0]
+        finished = int(done.sum())
+        if finished == len(done):
+            break
+        if finished > len(done) // 3:  # copying the summaries costs about as much as a step
+            keep = ~done
+            active, summary, target, point, state, damping, done = (
+                each[keep] for each in (active, summary, target, point, state, damping, done)
+            )
+    return ends, losses.nan_to_num(torch.inf)

@@ -1,0 +1,1 @@
+"""Evidence about attention heads, built on `lens` and `density`."""

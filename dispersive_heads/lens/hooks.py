@@ -1,0 +1,94 @@
+"""Temporary changes to a model. Each is undone on the way out, whatever is raised."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+_FRAMEWORKS = ("transformer_lens", "transformers", "accelerate")
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _user_hook_tables(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, dict]]:
+    """Each table of forward hooks that holds a user's, with the frameworks' own plumbing that it also holds."""
+    for module in modules:
+        if not is_hooked(module):
+            continue
+        for name in ("_forward_hooks", "_forward_pre_hooks"):
+            table = getattr(module, name)
+            # Whatever sits on a hook point came through add_hook, whose wrapper belongs to TransformerLens.
+            plumbing = {
+                key: hook
+                for key, hook in table.items()
+                if not hasattr(module, "fwd_hooks") and (getattr(hook, "__module__", "") or "").startswith(_FRAMEWORKS)
+            }
+            if len(plumbing) < len(table):
+                yield module, name, plumbing
+
+
+def user_hooked(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    return {module for module, _, _ in _user_hook_tables(modules)}
+
+
+@contextmanager
+def user_hooks_suspended(modules: Iterable[nn.Module]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, name, plumbing in list(_user_hook_tables(modules)):
+            table = getattr(module, name)
+            stack.callback(_restore_hooks, table, dict(table))
+            table.clear()
+            table.update(plumbing)
+        yield
+
+
+def _restore_hooks(table: dict, before: dict) -> None:
+    # The bridge wires some of its plumbing on its first forward, which may have been just now.
+    merged = before | table
+    table.clear()
+    table.update(merged)
+
+
+@contextmanager
+def attached(hooks: Iterable[tuple[Any, Callable]]) -> Iterator[None]:
+    """Add a function to each hook point, after the user's own, and later remove those alone."""
+
+    def remove(point: Any, function: Callable) -> None:
+        for handle in [handle for handle in point.fwd_hooks if handle.user_hook is function]:
+            handle.hook.remove()
+        point.fwd_hooks[:] = [handle for handle in point.fwd_hooks if handle.user_hook is not function]
+
+    with ExitStack() as stack:
+        for point, function in hooks:
+            stack.callback(remove, point, function)
+            point.add_hook(function)
+        yield
+
+
+@contextmanager
+def replaced(name: str, replacements: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Set an attribute on each object. Goes through `__dict__`, since a bridge forwards `setattr` to what it wraps."""
+    with ExitStack() as stack:
+        for owner, value in replacements:
+            state = vars(owner)
+            if name in state:
+                stack.callback(state.__setitem__, name, state[name])
+            else:
+                stack.callback(state.pop, name, None)
+            state[name] = value
+        yield
+
+
+@contextmanager
+def frozen(modules: list[nn.Module]) -> Iterator[None]:
+    """Evaluation mode, with no weight asking for a gradient."""
+    with replaced("training", [(module, False) for module in modules if module.training]), ExitStack() as stack:
+        for module in modules:
+            for weight in module._parameters.values():
+                if weight is not None and weight.requires_grad:
+                    stack.callback(weight.requires_grad_, True)
+                    weight.requires_grad_(False)
+        yield

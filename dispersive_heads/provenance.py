@@ -1,0 +1,21 @@
+"""What a result records about how it was made."""
+
+import json
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+LIBRARIES = ("dispersive-heads", "transformer-lens", "transformers", "torch", "numpy", "scipy", "xarray")
+
+
+@cache
+def library_versions() -> str:
+    return json.dumps({name: version(name) for name in LIBRARIES})
+
+
+def recorded(result: xr.Dataset, model: dict[str, Any], **settings: Any) -> xr.Dataset:
+    as_json = json.dumps(settings, default=lambda value: np.asarray(value).tolist())
+    return result.assign_attrs(model, settings=as_json, versions=library_versions())
