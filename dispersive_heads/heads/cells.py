@@ -10,7 +10,7 @@ from dispersive_heads.lens.paths import Start
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.readout import Readout
 
-Cells = Float[np.ndarray, "cell layer head"]
+Cells = Float[np.ndarray, "cell #prompt layer head"]
 Outputs = tuple[Float[np.ndarray, "cell prompt n bin"], Float[np.ndarray, "cell prompt n"]]
 
 
@@ -27,7 +27,7 @@ class CellRunner:
         probe, count = self._probe, self._prompts.stop - self._prompts.start
         pdf = np.empty((len(cells), count, len(probe.tree.lengths), len(probe.tree.spelling.numbers)))
         format_mass = np.empty(pdf.shape[:-1])
-        is_open = cells.any(2)
+        is_open = cells.any((1, 3))
         first_layer = np.where(is_open.any(1), is_open.argmax(1), probe.adapter.layers - 1)
         at_once = 1 if probe.has_user_hooks else max(1, probe.batch_size() // count)
         for layer in np.unique(first_layer):
@@ -54,7 +54,7 @@ class CellRunner:
         return Readout(corrected.log_softmax(-1), both.format_mass[1:])
 
     def _forward(self, start: Start, cells: Cells) -> Readout:
-        taps = self._gate.taps(self._prompts, torch.from_numpy(cells)[:, None])
+        taps = self._gate.taps(self._prompts, torch.from_numpy(cells))
         readout = self._probe.path.run(start.repeated(len(cells)), taps)
         return Readout(*(each.unflatten(0, (len(cells), -1)) for each in (readout.log_pdf, readout.format_mass)))
 
@@ -65,7 +65,8 @@ def run_cells(probe: Probe, gate: Gate, cells: Cells, clean: Float[np.ndarray, "
     pdf, format_mass = np.empty((*shape, len(probe.tree.spelling.numbers))), np.empty(shape)
 
     def work(prompts: slice) -> None:
-        pdf[:, prompts], format_mass[:, prompts] = CellRunner(probe, gate, prompts, clean).run(cells)
+        own = cells if cells.shape[1] == 1 else cells[:, prompts]
+        pdf[:, prompts], format_mass[:, prompts] = CellRunner(probe, gate, prompts, clean).run(own)
 
     probe.for_batches(work)
     return pdf, format_mass

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.fit import fit_kernel
-from dispersive_heads.density.intervals import known_mean, mean_interval
+from dispersive_heads.density.intervals import known_mean, mean_interval, with_interval
 from dispersive_heads.density.samples import as_numbers
 from dispersive_heads.errors import InputError
 from dispersive_heads.heads.loss import Loss
@@ -73,11 +73,8 @@ def summarise(compared: xr.Dataset) -> xr.Dataset:
     """Average over the lengths, then over the prompts. A broken head has no effect on the kernel to report."""
     broken = compared["broken_cell"].mean(("prompt", "n")) > BROKEN_HEAD_SHARE
     change = compared["change"].where(~(compared["measure"].isin(KERNEL_MEASURES) & broken))
-    summary = mean_interval(known_mean(change.values))
-    names = ("effect", "effect_low", "effect_high")
-    return compared.assign(
-        {name: (("measure", "cell"), part) for name, part in zip(names, summary, strict=True)} | {"broken": broken}
-    )
+    effects = with_interval("effect", ("measure", "cell"), mean_interval(known_mean(change.values)))
+    return compared.assign(effects).assign(broken=broken)
 
 
 def on_grid(cells: xr.Dataset, swept: np.ndarray) -> xr.Dataset:

@@ -207,7 +207,7 @@ def _ablate_each(
                 part = outputs.isel(region(first, layer))
                 gates = np.zeros((part.sizes["cell"], *swept.shape))
                 gates[np.arange(len(gates)), layer, head_of[layer_of == layer]] = 1
-                part["pdf"].values[:], part["format_mass"].values[:] = runner.run(gates)
+                part["pdf"].values[:], part["format_mass"].values[:] = runner.run(gates[:, None])
                 if store is not None:
                     store.put(name(first, layer), part)
                 bar.update(cost(layer))

@@ -13,6 +13,7 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.lens.attention import TreeAttention
 
 Residual = Float[Tensor, "batch row d_model"]
+PerHead = Float[Tensor, "batch row head d_head"]
 
 # The test suite holds the tree to plain forwards on these. Others are checked at full length on first use.
 TESTED_ARCHITECTURES = {
@@ -93,6 +94,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual: ...
+
+    @abstractmethod
+    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
+        """Queries, keys and values, before any rotation."""
 
     @abstractmethod
     def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
-from dispersive_heads.lens.adapter import TESTED_ARCHITECTURES, Adapter, Residual
+from dispersive_heads.lens.adapter import TESTED_ARCHITECTURES, Adapter, PerHead, Residual
 from dispersive_heads.lens.attention import Scoring, TreeAttention, rotate
 
 _SEPARATE, _JOINT = "PositionEmbeddingsAttentionBridge", "JointQKVAttentionBridge"
@@ -64,6 +64,13 @@ class BridgeAdapter(Adapter):
         output = self.model.blocks[layer](residual, **arguments)
         return output[0] if isinstance(output, tuple) else output
 
+    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
+        attn = self.model.blocks[layer].attn
+        q, k, v = (linear(normalised).unflatten(-1, (-1, self.cfg.d_head)) for linear in (attn.q, attn.k, attn.v))
+        if "q_norm" in attn.submodules:
+            q, k = _heads_first(q, attn.q_norm, attn.hook_q_normed), _heads_first(k, attn.k_norm, attn.hook_k_normed)
+        return q, k, v
+
     def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:
         attn = self.model.blocks[layer].attn
         original, d_head = attn.original_component, self.cfg.d_head
@@ -77,15 +84,11 @@ class BridgeAdapter(Adapter):
         )
 
         def forward(hidden_states: Residual, *_: Any, position_embeddings: Any = None, **__: Any) -> tuple:
-            hidden_states = attn.hook_in(hidden_states)
-            q, k, v = (project(hidden_states).unflatten(-1, (-1, d_head)) for project in (attn.q, attn.k, attn.v))
-            if "q_norm" in attn.submodules:
-                q = _heads_first(q, attn.q_norm, attn.hook_q_normed)
-                k = _heads_first(k, attn.k_norm, attn.hook_k_normed)
+            q, k, v = self.project(layer, attn.hook_in(hidden_states))
             if position_embeddings is not None:
                 angles = [each.to(q.device) for each in attn._apply_position_embedding_hooks(position_embeddings)]
                 q, k = rotate(q, *angles), rotate(k, *angles)
-                if hasattr(attn, "hook_rot_q"):
+                if type(attn).__name__ == _SEPARATE or hasattr(attn, "_apply_rotary_hooks"):
                     q, k = _heads_first(q, attn.hook_rot_q), _heads_first(k, attn.hook_rot_k)
             z = attend(q, k, v, scoring).flatten(2)
             if self.cfg.use_attn_result:
@@ -101,7 +104,7 @@ class BridgeAdapter(Adapter):
         return forward
 
 
-def _heads_first(x: Float[Tensor, "batch row head d_head"], *steps: Callable) -> Float[Tensor, "batch row head d_head"]:
+def _heads_first(x: PerHead, *steps: Callable) -> PerHead:
     """Apply modules that expect Hugging Face's order of axes."""
     x = x.transpose(1, 2)
     for step in steps:

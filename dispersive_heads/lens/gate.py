@@ -1,5 +1,6 @@
 """The one gate, `z + gate * (replacement - z)`, behind ablation, keep-only, dose, patching and attribution."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -13,16 +14,9 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.lens.ablation import Ablation
 from dispersive_heads.lens.paths import Tap
 from dispersive_heads.lens.probe import Probe
+from dispersive_heads.lens.sites import head_outputs, mlp_output
 
 MEAN_DONORS = 32
-
-
-def head_outputs(layer: int) -> str:
-    return f"blocks.{layer}.attn.hook_z"
-
-
-def mlp_output(layer: int) -> str:
-    return f"blocks.{layer}.hook_mlp_out"
 
 
 class Gate:
@@ -48,6 +42,13 @@ class Gate:
         self._held: dict[str, Tensor] = {}
         self._held_for: slice | None = None
 
+    def sharing(self, probe: Probe) -> "Gate":
+        """This mean ablation on other prompts with the same tree, without running the donors again."""
+        self._replacements(slice(None))
+        shared = copy.copy(self)
+        shared._probe = probe
+        return shared
+
     def taps(self, prompts: slice, heads: Float[Tensor, "cell #prompt layer head"] | None = None) -> list[Tap]:
         """Gates for a batch that holds these prompts once per cell. `heads` defaults to the ablation's own."""
         heads = self._heads if heads is None else heads
@@ -56,6 +57,10 @@ class Gate:
         strengths |= {mlp_output(layer): torch.tensor([[[self._strength]]]) for layer in np.flatnonzero(self._mlps)}
         replacements = self._replacements(prompts) if strengths else {}
         return [(site, self._gate(strength, replacements.get(site))) for site, strength in strengths.items()]
+
+    def replacement(self, prompts: slice, layer: int, rows: Int[np.ndarray, "row"]) -> Float[Tensor, "#prompt row ..."]:
+        """What stands in for a layer's `z` at these rows. Not for zero ablation."""
+        return self._replacements(prompts)[head_outputs(layer)][:, self._probe.tree.position[rows]]
 
     def _gate(self, strength: Float[Tensor, "cell #prompt ..."], replacement: Tensor | None) -> Callable:
         position = torch.as_tensor(self._probe.tree.position)

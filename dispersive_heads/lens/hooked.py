@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from dispersive_heads.lens.adapter import TESTED_ARCHITECTURES, Adapter, Residual
+from dispersive_heads.lens.adapter import TESTED_ARCHITECTURES, Adapter, PerHead, Residual
 from dispersive_heads.lens.attention import Scoring, TreeAttention, rotate
 
 _UNCOVERED_FLAGS = ("use_attention_sinks", "use_dynamic_ntk_rope", "use_logn_attn", "clip_qkv", "load_in_4bit")
@@ -46,6 +46,11 @@ class HookedAdapter(Adapter):
 
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual:
         return self.model.blocks[layer](residual)
+
+    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
+        if self.cfg.use_split_qkv_input or self.cfg.use_attn_in:
+            normalised = normalised[:, :, None]
+        return self.model.blocks[layer].attn.calculate_qkv_matrices(normalised, normalised, normalised)
 
     def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:
         attn, cfg = self.model.blocks[layer].attn, self.cfg

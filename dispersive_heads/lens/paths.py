@@ -14,7 +14,7 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.lens.adapter import Adapter, Residual
 from dispersive_heads.lens.attention import TreeAttention
 from dispersive_heads.lens.hooks import attached, is_hooked, replaced
-from dispersive_heads.lens.products import FastProducts
+from dispersive_heads.lens.products import FastProducts, in_pieces
 from dispersive_heads.lens.readout import Readout, precise, read_density, valid_share
 from dispersive_heads.lens.tree import Tree
 
@@ -77,6 +77,8 @@ class FastPath:
             (block.attn, adapter.attention_forward(layer, attend, self._positions))
             for layer, block in enumerate(adapter.model.blocks)
         ]
+        mlps = [block.mlp for block in adapter.model.blocks if adapter.is_tested and hasattr(block, "mlp")]
+        self._forwards += [(mlp, in_pieces(mlp, adapter.cfg.d_mlp or adapter.cfg.d_model)) for mlp in mlps]
 
     def advance(self, start: Start, layer: int) -> Start:
         with replaced("forward", self._forwards), FastProducts():

@@ -1,6 +1,6 @@
-"""Faster float32 weight products on a CPU.
+"""Faster weight products on a CPU.
 
-PyTorch sends them to MKL, which on AMD processors runs at under half the rate of the oneDNN library that PyTorch also
+PyTorch sends float32 products to MKL, which on AMD processors runs at under half the rate of the oneDNN library that PyTorch also
 ships. Inside `FastProducts` they go to oneDNN, with the same precision.
 """
 
@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from dispersive_heads.lens.hooks import is_hooked
 
 _AVAILABLE = (
     torch.backends.mkldnn.is_available()
@@ -19,6 +21,8 @@ _AVAILABLE = (
 )
 # Below this many multiplications oneDNN's set-up costs more than it saves.
 _SMALLEST = 2**20
+MLP_ELEMENTS_AT_ONCE = 2**20
+MLP_LEAST_ROWS = 512
 
 
 class _Linear(torch.autograd.Function):
@@ -57,3 +61,21 @@ class FastProducts(TorchFunctionMode):
             if function is torch.addmm and _suits(args[1], args[2].T, args[0]):
                 return _Linear.apply(args[1], args[2].T, args[0])
         return function(*args, **(kwargs or {}))
+
+
+def in_pieces(mlp: nn.Module, d_mlp: int) -> Callable:
+    """The MLP's own forward, a few rows at a time while no hook is watching.
+
+    Its wide activations then stay in the cache, and are too small for the allocator to hand back to the system, which
+    would have to clear them again for every layer.
+    """
+    forward, parts = mlp.forward, list(mlp.modules())[1:]
+    rows = max(MLP_LEAST_ROWS, MLP_ELEMENTS_AT_ONCE // d_mlp)
+
+    def piecewise(x: Float[Tensor, "batch row d_model"]) -> Float[Tensor, "batch row d_model"]:
+        pieces = round(x.shape[:-1].numel() / rows)
+        if pieces < 2 or not x.is_cpu or any(map(is_hooked, parts)):
+            return forward(x)
+        return torch.cat([forward(piece[None])[0] for piece in x.flatten(0, -2).tensor_split(pieces)]).view_as(x)
+
+    return piecewise

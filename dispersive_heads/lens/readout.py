@@ -30,13 +30,18 @@ def valid_share(
     return (on_valid - logits.logsumexp(-1)).exp().clamp(max=1)
 
 
+def log_density(trie: Trie, logits: Float[Tensor, "*batch node choice"]) -> Float[Tensor, "*batch bin"]:
+    valid, path, choice = (torch.as_tensor(each, device=logits.device) for each in (trie.valid, trie.path, trie.choice))
+    log_choice = logits.to(precise(logits.device)).masked_fill(~valid, -torch.inf).log_softmax(-1)
+    return log_choice[..., path, choice].sum(-1)
+
+
 def read_density(
     trie: Trie,
     logits: Float[Tensor, "batch n node choice"],
     share_at: Callable[[Int[Tensor, "batch n place"]], Float[Tensor, "batch n place"]],
 ) -> Readout:
     """`share_at` gives `valid_share` at chosen nodes. It needs the whole vocabulary, so it is asked about few."""
-    valid, path, choice = (torch.as_tensor(each, device=logits.device) for each in (trie.valid, trie.path, trie.choice))
-    log_choice = logits.to(precise(logits.device)).masked_fill(~valid, -torch.inf).log_softmax(-1)
-    log_pdf = log_choice[:, :, path, choice].sum(-1)
-    return Readout(log_pdf, share_at(path[log_pdf.argmax(-1)]).prod(-1))
+    log_pdf = log_density(trie, logits)
+    likeliest_path = torch.as_tensor(trie.path, device=logits.device)[log_pdf.argmax(-1)]
+    return Readout(log_pdf, share_at(likeliest_path).prod(-1))

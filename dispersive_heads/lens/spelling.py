@@ -33,6 +33,18 @@ class Spelling:
             return ["number"]
         return ["first_digit", *["middle_digit"] * (self.depth - 2), "last_digit"]
 
+    @property
+    def digits_known(self) -> list[int]:
+        """How many leading digits are fixed after 0, 1, ... of a number's tokens."""
+        prefixes = [
+            np.unique(self.numbers[:, : place + 1], axis=0, return_inverse=True)[1] for place in range(self.depth)
+        ]
+        known = [len(str(prefix.max())) for prefix in prefixes]
+        for digits, prefix in zip(known, prefixes, strict=True):
+            if prefix.max() + 1 != 10**digits or np.ptp(prefix.reshape(10**digits, -1), axis=1).any():
+                raise InputError("the tokenizer splits numbers at varying digits, so they have no digit places")
+        return [0, *known]
+
     def prompt_length(self, samples: Any) -> Any:
         return len(self.lead) + samples * (self.depth + 1)
 

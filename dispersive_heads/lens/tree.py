@@ -23,7 +23,7 @@ class Trie:
         spellings = [tuple(tokens) for tokens in numbers.tolist()]
         places = range(numbers.shape[1])
         node_of = {prefix: node for node, prefix in enumerate(dict.fromkeys(s[:p] for p in places for s in spellings))}
-        self.size = len(node_of)
+        self.prefixes, self.size = list(node_of), len(node_of)
         self.depth = np.array([len(prefix) for prefix in node_of])
         self.token = np.array([prefix[-1] if prefix else -1 for prefix in node_of])
         self.path: Int[np.ndarray, "bin place"] = np.array([[node_of[s[:p]] for p in places] for s in spellings])

@@ -34,7 +34,7 @@ def test_the_cached_trunk_equals_run_with_cache(architecture, kind):
     _, model = tiny.pair(architecture, kind)
     cached = dh.cache(model, SAMPLES, NAMES, lengths=[2, 4])
     trunk = cached.isel(token=cached.trunk.values, key=cached.trunk.values)
-    _, expected = model.run_with_cache(torch.tensor(trunk.token_id.values))
+    _, expected = model.run_with_cache(torch.tensor(trunk.token_id.values.tolist()))
     for name in NAMES:
         np.testing.assert_allclose(trunk[name], expected[name].detach(), atol=5e-5, err_msg=name)
     assert cached["blocks.1.attn.hook_z"].dims == ("prompt", "token", "head", "d_head")
