@@ -53,3 +53,49 @@ def floor_account(bins: int) -> Account:
 def temperature_account(bins: int) -> Account:
     """Raised to the power 1 / T, as flatter logits would do; the third parameter is log T."""
     return _kernel_with(bins, log_axis(1 / 8, 8, 7), lambda pdf, log_t: (pdf / pdf.amax(-1, True)) ** (-log_t).exp())
+
+
+def recency_account(bins: int) -> Account:
+    """Each sample weighted by age^(-g), its age rounded down to a power of two; the third parameter is g."""
+
+    def summarise(samples: Int[Tensor, "context sample"], lengths: Int[Tensor, "context"]) -> Tensor:
+        octaves = range(samples.shape[1].bit_length() + 1)
+        at_least = torch.stack([seen_counts(samples, lengths + 1 - 2**octave, bins) for octave in octaves], dim=1)
+        return neighbour_counts(at_least[:, :-1] - at_least[:, 1:])
+
+    def weights(neighbours: Float[Tensor, "context octave distance bin"], at: Tensor) -> Tensor:
+        by_age = 2 ** (-at[..., 2:] * torch.arange(neighbours.shape[1], device=at.device))
+        kernels = by_age[..., None] * bespoke_kernel(at[..., 0], at[..., 1], bins)[..., None, :]
+        return kernels.flatten(-2) @ neighbours.flatten(1, 2)
+
+    return Account((log_axis(0.1, 10 * bins, 25), log_axis(0.1, 10, 9), linear_axis(-1, 3, 5)), summarise, weights)
+
+
+def counts_and_gaussian_account(bins: int) -> Account:
+    """Exact counts mixed with one Gaussian: its offset from the samples' mean, its log sd, and its share's logit."""
+
+    def weights(counts: Float[Tensor, "context bin"], at: Tensor) -> Tensor:
+        x, share = torch.arange(bins).to(counts), normalised(counts)[:, None]
+        z = (x - (share @ x)[..., None] - at[..., :1] * bins / 10) / at[..., 1:2].exp()
+        exponent = -0.5 * z.square()
+        gaussian = (exponent - exponent.amax(-1, keepdim=True)).clamp_(min=-60).exp_()
+        return share + at[..., 2:].exp() * normalised(gaussian)
+
+    axes = linear_axis(-5, 5, 21), log_axis(0.3, 10 * bins, 13), linear_axis(-8, 10, 7)
+    return Account(axes, lambda samples, lengths: seen_counts(samples, lengths, bins), weights)
+
+
+def digit_counts_account(bins: int) -> Account:
+    """Each digit by its counts after the same earlier digits; the parameters are the log prior count at each place."""
+    places = len(str(bins - 1))
+
+    def weights(counts: Float[Tensor, "context bin"], at: Tensor) -> Tensor:
+        pdf = counts.new_ones(1, 1, 1)
+        for place in range(places):
+            following = counts.view(len(counts), 1, 10**place, 10, -1).sum(-1) + at[..., place, None, None].exp()
+            pdf = (pdf[..., None] * normalised(following)).flatten(-2)
+        return pdf
+
+    return Account(
+        (log_axis(1e-4, 1e4, 11),) * places, lambda samples, lengths: seen_counts(samples, lengths, bins), weights
+    )

@@ -1,5 +1,6 @@
 """Fit the bespoke KDE (the paper's Eq. 7-9) to every density of a result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import einops
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Float
+from torch import Tensor
 
 from dispersive_heads.density.accounts import kernel_account
 from dispersive_heads.density.distances import hellinger
@@ -57,6 +59,22 @@ def fit_account(run: xr.Dataset, account: Account, device: str | torch.device | 
         on_bound=(pdf.dims[:-1], ((parameters < lower + 1e-4) | (parameters > upper - 1e-4)).any(-1)),
     )
     return Solution(result, parameters)
+
+
+def at_parameters(
+    run: xr.Dataset,
+    account: Account,
+    parameters: Float[np.ndarray, "prompt n parameter"],
+    function: Callable[[Tensor, Tensor], Tensor],
+) -> Float[np.ndarray, "prompt n ..."]:
+    """`function(summary, parameters)` for every prompt and length, a few at a time."""
+    samples, lengths = torch.tensor(run["samples"].values), torch.tensor(run["n"].values)
+    found = []
+    for cells in torch.arange(len(samples) * len(lengths)).split(max(1, 2**20 // run.sizes["bin"] ** 2)):
+        prompt, n = cells // len(lengths), cells % len(lengths)
+        at = torch.from_numpy(parameters)[prompt, n]
+        found.append(function(account.summarise(samples[prompt], lengths[n]), at))
+    return torch.cat(found).unflatten(0, parameters.shape[:2]).numpy()
 
 
 def with_kernel(solution: Solution) -> xr.Dataset:

@@ -12,13 +12,12 @@ from jaxtyping import Float
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.embedding import embed_points, embed_squared_distances
 from dispersive_heads.density.guides import gaussian_submanifold, geodesic
-from dispersive_heads.density.samples import as_trajectory
+from dispersive_heads.density.samples import as_single_trajectory
 from dispersive_heads.errors import InputError, finite_number, one_of
 
 Trajectories = Mapping[str, xr.Dataset] | xr.Dataset
 
 DISTANCES = ("hellinger", "bhattacharyya", "symmetric_kl", "euclidean")
-GUIDES = ("ignorance", "truth", "geodesic", "gaussians")
 CURVE_POINTS = 40
 MAX_PAIRWISE_POINTS = 12_000
 
@@ -35,12 +34,7 @@ def named_trajectories(trajectories: Trajectories) -> dict[str, xr.Dataset]:
         trajectories = {"trajectory": trajectories}
     if not isinstance(trajectories, Mapping) or not trajectories:
         raise InputError("expected trajectories by name, such as {'model': run, 'kde': kde}")
-    named = {str(name): as_trajectory(run) for name, run in trajectories.items()}
-    for name, run in named.items():
-        if run["pdf"].ndim > 3:
-            raise InputError(f"{name!r} has the extra dimension {run['pdf'].dims[0]!r}; select one cell with .sel")
-        if run["pdf"].isnull().any():
-            raise InputError(f"{name!r} has densities that are NaN")
+    named = {str(name): as_single_trajectory(run, repr(name)) for name, run in trajectories.items()}
     if len({run.sizes["bin"] for run in named.values()}) > 1:
         raise InputError("the bins differ: " + ", ".join(f"{run.sizes['bin']} for {n!r}" for n, run in named.items()))
     return named

@@ -177,6 +177,16 @@ def as_trajectory(result: xr.Dataset) -> xr.Dataset:
     return base.assign(pdf=pdf.copy(data=values))
 
 
+def as_single_trajectory(result: xr.Dataset, name: str) -> xr.Dataset:
+    """The same, with no dimension beyond prompt and n, and no density missing."""
+    run = as_trajectory(result)
+    if run["pdf"].ndim > 3:
+        raise InputError(f"{name} has the extra dimension {run['pdf'].dims[0]!r}; select one cell with .sel")
+    if run["pdf"].isnull().any():
+        raise InputError(f"{name} has densities that are NaN")
+    return run
+
+
 def with_pdf(base: xr.Dataset, lengths: Int[np.ndarray, "n"], pdf: Float[np.ndarray, "prompt n bin"]) -> xr.Dataset:
     return base.assign_coords(n=lengths).assign(pdf=(("prompt", "n", "bin"), pdf))
 

@@ -65,21 +65,24 @@ def profile_width(profile: Profile) -> PerProfile:
     return _over_excess(profile, abs(OFFSETS).astype(float))
 
 
-def fit_profile(profile: Profile) -> dict[str, PerProfile]:
-    """The bespoke kernel on a constant, by the solver that fits densities. NaN where the centre is not raised."""
+def fit_profile(profile: Profile) -> tuple[dict[str, PerProfile], Profile]:
+    """The bespoke kernel on a constant: its parameters and its curve. NaN where the centre is not raised."""
     size = profile.shape[-1]
     rows = profile.reshape(-1, size)
     raised = rows[:, size // 2 - 1 : size // 2 + 2].mean(1) > np.median(rows, axis=1) + 1e-9
-    found = np.full((3, len(rows)), np.nan)
+    found, curve = np.full((3, len(rows)), np.nan), np.full(rows.shape, np.nan)
     if raised.any():
         # On a tall pedestal the Hellinger distance weighs every offset alike.
-        lifted = torch.tensor(rows[raised] - rows[raised].min(1, keepdims=True) + np.ptp(rows[raised], axis=1)[:, None])
-        target = lifted[None] / lifted.sum(-1, keepdim=True)
-        parameters, _ = solve(floor_account(size), torch.tensor([[size // 2]]), torch.tensor([1]), target)
+        pedestal = (np.ptp(rows[raised], axis=1) - rows[raised].min(1))[:, None]
+        total = (rows[raised] + pedestal).sum(1, keepdims=True)
+        target = torch.tensor((rows[raised] + pedestal) / total)[None]
+        parameters, fitted = solve(floor_account(size), torch.tensor([[size // 2]]), torch.tensor([1]), target)
         log_bandwidth, log_shape, _ = parameters[0].unbind(-1)
         width = kernel_width(bespoke_kernel(log_bandwidth, log_shape, size // 2 + 1))
         found[:, raised] = torch.stack([log_bandwidth.exp(), log_shape.exp(), width])
-    return dict(zip(("bandwidth", "kernel_shape", "width"), found.reshape(3, *profile.shape[:-1]), strict=True))
+        curve[raised] = fitted[0].numpy() * total - pedestal
+    named = dict(zip(("bandwidth", "kernel_shape", "width"), found.reshape(3, *profile.shape[:-1]), strict=True))
+    return named, curve.reshape(profile.shape)
 
 
 def neighbour_p(matrix: Matrix, rng: np.random.Generator) -> PerProfile:

@@ -19,7 +19,6 @@ import xarray as xr
 from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
-from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.intervals import known_mean, mean_interval
 from dispersive_heads.density.samples import Lengths, Samples, as_samples, check_size
 from dispersive_heads.errors import InputError, whole_number
@@ -32,6 +31,7 @@ from dispersive_heads.lens.ablation import Ablation, Heads, head_mask
 from dispersive_heads.lens.extract import read_trajectory, with_donors
 from dispersive_heads.lens.gate import Gate
 from dispersive_heads.lens.probe import Probe, open_probe
+from dispersive_heads.lens.rounding import rounding_noise, same_model_tolerance
 from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.ranks import Ranks, launched_ranks
@@ -113,17 +113,6 @@ def default_lengths(lengths: Lengths | None, base: xr.Dataset) -> Lengths:
     if lengths is not None:
         return lengths
     return [n for n in LENGTHS if n <= base.sizes["sample"]] or base.sizes["sample"]
-
-
-def rounding_noise(probe: Probe, base: xr.Dataset) -> xr.Dataset:
-    """The trajectory with the first layer's heads scaled by one unit of rounding: an effect of no meaning."""
-    nudge = Ablation(layers=[0], method="zero", dose=1 - torch.finfo(probe.adapter.dtype).eps)
-    return read_trajectory(probe, base, Gate(probe, nudge))
-
-
-def same_model_tolerance(clean: xr.Dataset, jittered: xr.Dataset) -> float:
-    """How far, in Hellinger distance, another machine's rounding may move the same model's output."""
-    return 1e-5 + 5 * float(hellinger(clean["pdf"].values, jittered["pdf"].values).max())
 
 
 def _chosen(probe: Probe, heads: Heads | None) -> Swept:

@@ -33,10 +33,10 @@ def token_table(
     `role`, and whether it is on the `trunk`, which is the prompt itself and comes first. Per prompt: `token_id`, `text`.
     """
     base, adapter = as_samples(samples, digits=digits), adapt(model)
-    return _table(adapter, plant_tree(adapter, base, lengths), base)
+    return label_rows(adapter, plant_tree(adapter, base, lengths), base)
 
 
-def _table(adapter: Adapter, tree: Tree, base: xr.Dataset) -> xr.Dataset:
+def label_rows(adapter: Adapter, tree: Tree, base: xr.Dataset) -> xr.Dataset:
     tokens = tree.tokens(base["samples"].values)
     distinct, where = np.unique(tokens, return_inverse=True)
     text = np.array([adapter.model.tokenizer.decode([token]) for token in distinct.tolist()])[where]
@@ -75,7 +75,7 @@ def cache(
             probe.path.visit(probe.start(prompts), ([] if gate is None else gate.taps(prompts)) + keep)
 
         probe.for_batches(run, patterns=any(name.endswith(tuple(_SQUARES)) for name in names))
-    result = _table(probe.adapter, probe.tree, base)
+    result = label_rows(probe.adapter, probe.tree, base)
     result = result.assign(
         {name: (_dimensions(name, stored[name].shape, probe.adapter), stored[name]) for name in names}
     )

@@ -76,8 +76,9 @@ def test_the_circuit_is_planted_heads_and_its_figures_are_those_of_real_ablation
 
     clean, nothing = loss(), loss(keep_only=True)
     assert found.gain == pytest.approx(nothing - clean, abs=1e-4)
-    assert found.kept == pytest.approx((nothing - loss(heads=found.circuit, keep_only=True)) / found.gain, abs=1e-3)
-    assert found.lost == pytest.approx((loss(heads=found.circuit) - clean) / found.gain, abs=1e-3)
+    gain = nothing - clean
+    assert found.kept == pytest.approx((nothing - loss(heads=found.circuit, keep_only=True)) / gain, abs=1e-3)
+    assert found.lost == pytest.approx((loss(heads=found.circuit) - clean) / gain, abs=1e-3)
     assert found.kept_low < found.kept < found.kept_high
     assert float(found.attribution.sum()) == pytest.approx(float(found.gain), rel=0.3)
     assert dh.evaluate_circuit(model, found.circuit, new).kept == pytest.approx(float(found.kept), abs=1e-4)

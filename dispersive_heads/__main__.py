@@ -1,0 +1,3 @@
+from dispersive_heads.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""Rival accounts of a trajectory. A falling bandwidth does not prove a kernel: exact counts plus a Gaussian give one."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+import xarray as xr
+
+from dispersive_heads.density import accounts as families
+from dispersive_heads.density.distances import hellinger
+from dispersive_heads.density.fit import at_parameters, fit_account
+from dispersive_heads.density.intervals import known_mean, mean_interval, with_interval
+from dispersive_heads.density.kernel import normalised
+from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.density.solver import Account
+from dispersive_heads.errors import one_of
+
+ACCOUNTS: dict[str, Callable[[int], Account]] = {
+    "kernel": families.kernel_account,
+    "counts_and_gaussian": families.counts_and_gaussian_account,
+    "digit_counts": families.digit_counts_account,
+    "kernel_with_temperature": families.temperature_account,
+    "kernel_with_floor": families.floor_account,
+    "kernel_with_recency": families.recency_account,
+}
+
+
+def compare_accounts(
+    run: xr.Dataset, accounts: Iterable[str] = tuple(ACCOUNTS), *, device: str | torch.device | None = None
+) -> xr.Dataset:
+    """`residual[account, prompt, n]` and the fitted `pdf`, all by the same solver and the same Hellinger loss.
+
+    An account with more `parameters` fits better for that reason alone. `carried_residual` removes that edge: it scores
+    each length with the parameters fitted at the length before. `advantage[account]` is the kernel's mean residual
+    less the account's, with its interval across prompts; `carried_advantage` is the same for the carried residual.
+    """
+    run = as_single_trajectory(run, "the trajectory").sortby("n")
+    asked = [accounts] if isinstance(accounts, str) else accounts
+    names = list(dict.fromkeys(["kernel", *(one_of("an account", name, ACCOUNTS) for name in asked)]))
+    fits, carried, sizes = [], [], []
+    for name in names:
+        account = ACCOUNTS[name](run.sizes["bin"])
+        solution = fit_account(run, account, device)
+        previous = np.roll(solution.parameters, 1, axis=1)
+        previous[:, 0] = np.nan
+        pdf = at_parameters(
+            run, account, previous, lambda seen, at, a=account: normalised(a.weights(seen, at[:, None])[:, 0])
+        )
+        fits.append(solution.result[["pdf", "residual", "on_bound"]])
+        carried.append(hellinger(run["pdf"].values, pdf))
+        sizes.append(len(account.axes))
+    result = run.drop_vars("pdf").assign(xr.concat(fits, xr.Variable("account", names), data_vars="all").data_vars)
+    result = result.assign(
+        carried_residual=(("account", "prompt", "n"), np.array(carried)), parameters=("account", sizes)
+    )
+    for prefix in ("", "carried_"):
+        residual = known_mean(result[f"{prefix}residual"].values)
+        result = result.assign(with_interval(f"{prefix}advantage", ("account",), mean_interval(residual[0] - residual)))
+    return result

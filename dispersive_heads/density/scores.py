@@ -1,0 +1,42 @@
+"""How good each density of a trajectory is, and where it lies."""
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from dispersive_heads.density import distances, guides
+from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.errors import whole_number
+
+
+def score(run: xr.Dataset, *, seed: int = 0) -> xr.Dataset:
+    """Scores for every `[prompt, n]`.
+
+    Always: `log_likelihood` of the next sample, and `pit`, its randomised probability integral transform, which is
+    uniform if the densities are calibrated; `calibration_p` tests that (Kolmogorov-Smirnov). Both are NaN at the
+    length that has no next sample.
+
+    With a truth: `hellinger`, `kl` (from the truth), `squared_error`, and the Hellinger `geodesic_distance` and
+    `gaussian_distance` to the two guide curves.
+    """
+    run = as_single_trajectory(run, "the trajectory")
+    pdf, samples, lengths = run["pdf"].values, run["samples"].values, run["n"].values
+    following = samples[:, np.minimum(lengths, samples.shape[1] - 1), None]
+    has_next = np.where(lengths < samples.shape[1], 1, np.nan)
+    mass, through = (np.take_along_axis(each, following, -1)[..., 0] * has_next for each in (pdf, pdf.cumsum(-1)))
+    pit = through - mass * np.random.default_rng(whole_number("seed", seed, least=0)).random(mass.shape)
+    with np.errstate(divide="ignore"):
+        scores = {"log_likelihood": np.log(mass), "pit": pit.clip(0, 1)}
+    if "truth" in run:
+        truth = run["truth"].values
+        scores |= {
+            "hellinger": distances.hellinger(truth[:, None], pdf),
+            "kl": distances.kl_divergence(truth[:, None], pdf),
+            "squared_error": distances.squared_error(truth[:, None], pdf),
+            "geodesic_distance": np.array([*map(guides.distance_to_geodesic, pdf, truth)]),
+            "gaussian_distance": np.array([*map(guides.distance_to_gaussians, pdf, truth)]),
+        }
+    known = pit[~np.isnan(pit)]
+    variables = {name: (("prompt", "n"), values) for name, values in scores.items()}
+    result = xr.Dataset(variables, {"prompt": run["prompt"], "n": lengths}, run.attrs)
+    return result.assign(calibration_p=stats.kstest(known, "uniform").pvalue if len(known) else np.nan)

@@ -1,0 +1,81 @@
+"""Figures of InPCA embeddings."""
+
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from dispersive_heads.errors import InputError, require_result
+from dispersive_heads.plot.style import GREY, colour, figure, text
+
+_GUIDE_STYLES: dict[str, dict[str, Any]] = {
+    "ignorance": {"mode": "markers", "marker": {"color": GREY, "symbol": "square", "size": 11}},
+    "truth": {"mode": "markers", "marker": {"color": "black", "symbol": "diamond", "size": 12}},
+    "geodesic": {"mode": "lines", "line": {"color": GREY, "dash": "dash"}},
+    "gaussians": {"mode": "lines", "line": {"color": "#bbb", "width": 3}},
+}
+
+
+def inpca(embedding: xr.Dataset, dimensions: int = 2) -> go.Figure:
+    """The leading two or three components of `inpca` or `meta_inpca`. A trajectory's large dot is its end."""
+    require_result(embedding, "the result of inpca or meta_inpca", "position", "explained", "imaginary", "source")
+    if dimensions not in (2, 3):
+        raise InputError(f"dimensions must be 2 or 3, not {dimensions!r}")
+    leading = embedding.reindex(
+        component=range(dimensions), fill_value={"position": 0, "explained": 0, "imaginary": False}
+    )
+    is_meta, axes = "n" not in embedding.coords, "xyz"[:dimensions]
+    title = (
+        "Meta-InPCA of whole trajectories"
+        if is_meta
+        else f"InPCA, {text(embedding.attrs.get('distance', ''))} distance"
+    )
+    fig = figure(f"{title.replace('_', ' ')}: {float(leading['explained'].sum()):.0%} of the variance", height=560)
+    add, shrink = (fig.add_scatter, 1.0) if dimensions == 2 else (fig.add_scatter3d, 0.5)
+
+    sources, guides = (
+        leading["source"].values,
+        np.zeros(leading.sizes["point"], bool) if is_meta else leading["guide"].values,
+    )
+    prompts = np.zeros(len(sources)) if is_meta else leading["prompt"].values
+    drawn: list[tuple] = []
+    for guide, source, prompt in dict.fromkeys(zip(guides, sources, prompts, strict=True)):
+        points = leading.isel(point=(guides == guide) & (sources == source) & (prompts == prompt))
+        first = (guide, source) not in drawn
+        drawn += [(guide, source)] * first
+        index = drawn.index((guide, source))
+        if guide:
+            style = _GUIDE_STYLES[source] | {"hoverinfo": "name"}
+            if "marker" in style:
+                style["marker"] = style["marker"] | {"size": style["marker"]["size"] * shrink}
+        elif is_meta:
+            symbol = ("circle", "square", "diamond")[index // 7 % 3]
+            style = {
+                "mode": "markers",
+                "marker": {"color": colour(index), "size": 14 * shrink, "symbol": symbol},
+                "hoverinfo": "name",
+            }
+        else:
+            points = points.sortby("n")
+            sizes = np.where(points["n"] == points["n"].max(), 12, 4) * shrink
+            style = {
+                "mode": "lines+markers",
+                "line": {"color": colour(index), "width": 1},
+                "marker": {"size": sizes, "line_width": 0, "opacity": 0.9},
+                "hovertext": [f"prompt {text(prompt)}, n = {n}" for n in points["n"].values],
+                "hoverinfo": "text+name",
+            }
+        position = dict(zip(axes, points["position"].values.T, strict=True))
+        add(**position, **style, name=text(source), legendgroup=str(index), showlegend=first)
+
+    layout = {}
+    for axis, component in zip(axes, range(dimensions), strict=True):
+        imaginary, share = bool(leading["imaginary"][component]), float(leading["explained"][component])
+        label = f"component {component + 1} ({share:.1%}{', imaginary' if imaginary else ''})"
+        layout[f"{axis}axis"] = {"title": {"text": label, "font": {"color": colour(1) if imaginary else "#222"}}}
+    if dimensions == 3:
+        return fig.update_layout(
+            scene=layout | {"aspectmode": "cube", "camera": {"eye": {"x": 1.6, "y": 1.6, "z": 0.9}}}, margin_b=10
+        )
+    return fig.update_layout(layout, yaxis_scaleanchor="x")
