@@ -32,7 +32,7 @@ class Sizes:
 
 
 FULL = Sizes(samples=200, trajectory=8, sweep=6, screen=False, search=64, controls=16, carry_over=16, correlation=48)
-QUICK = Sizes(samples=100, trajectory=2, sweep=3, screen=True, search=8, controls=3, carry_over=0, correlation=0)
+QUICK = Sizes(samples=100, trajectory=4, sweep=4, screen=True, search=6, controls=3, carry_over=0, correlation=0)
 
 
 def run_study(

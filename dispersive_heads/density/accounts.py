@@ -25,7 +25,7 @@ def seen_counts(
 def kernel_account(bins: int) -> Account:
     """The bespoke KDE, with parameters log bandwidth and log shape."""
     return Account(
-        axes=(log_axis(0.1, 10 * bins, 41), log_axis(0.1, 10, 13)),
+        axes=(log_axis(0.1, 10 * bins, 61), log_axis(0.1, 10, 13)),
         summarise=lambda samples, lengths: neighbour_counts(seen_counts(samples, lengths, bins)),
         weights=lambda neighbours, at: bespoke_kernel(at[..., 0], at[..., 1], bins) @ neighbours,
     )

@@ -18,6 +18,7 @@ from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 
 LEAST_PROMPTS = 4
+CURVE_PROMPTS = 32
 
 
 def find_heads(
@@ -86,7 +87,7 @@ def _circuit(selecting: Trial, judging: Trial, seed: int) -> xr.Dataset:
     found = circuit.judge(judging, heads, seed).assign(
         does_task=True, circuit=(HEAD, heads), attribution=(HEAD, attribution)
     )
-    return found.merge(circuit.size_curve(judging, attribution, heads, seed))
+    return found.merge(circuit.size_curve(judging.part(slice(CURVE_PROMPTS)), attribution, heads, seed))
 
 
 def head_names(chosen: xr.DataArray) -> list[str]:
@@ -104,7 +105,8 @@ def summary(found: xr.Dataset) -> str:
     both = head_names(found["circuit"] & dispersive)
     text = (
         f"A circuit of {int(found['circuit'].sum())} of the {found['circuit'].size} heads keeps "
-        f"{float(found['kept']):.0%} of the gain on {found.judging_prompts} new prompts, and removing it costs "
+        f"{float(found['kept']):.0%} of the gain on {found.judging_prompts} new prompts (95% interval "
+        f"{float(found['kept_low']):.0%} to {float(found['kept_high']):.0%}), and removing it costs "
         f"{float(found['lost']):.0%} (random sets: {float(found['random_lost']):.0%}). "
     )
     if both:

@@ -58,11 +58,7 @@ def density(run: xr.Dataset, fit: xr.Dataset | None = None, *, prompt: Any = Non
         if not np.array_equal(fitted["samples"], one["samples"]) or not np.isin(lengths, fitted["n"]).all():
             raise InputError("the fit is not of this trajectory: its samples or lengths differ")
         curves["fitted KDE"] = np.where(lengths[:, None] > 0, fitted["pdf"].sel(n=lengths).values, np.nan)
-    top = 1.08 * max(
-        np.quantile(curves["prediction"].max(1), 0.9),
-        curves["prediction"][-1].max(),
-        one.get("truth", one["pdf"][-1]).max(),
-    )
+    top = 1.25 * max(curves["prediction"][-1].max(), float(one["truth"].max()) if "truth" in one else 0)
 
     fig = figure("The density of the next number", height=480)
     for index, (name, values) in enumerate(curves.items()):

@@ -26,7 +26,7 @@ def head_card(found: xr.Dataset, layer: int, head: int, effects: xr.Dataset | No
     ablated = None
     if effects is not None:
         ablated = pick(require_result(effects, "a sweep", "clean_pdf", "exact"), layer=layer, head=head)
-        ablated = ablated.isel(prompt=0, n=int(ablated["n"].argmax("n"))) if ablated["exact"] else None
+        ablated = ablated.isel(prompt=0, n=int(abs(ablated["n"] - 8).argmin("n"))) if ablated["exact"] else None
     if ablated is not None:
         panels.append(f"one density at n = {int(ablated['n'])}")
     role = ", in the circuit" if "circuit" in one and one["circuit"] else ""

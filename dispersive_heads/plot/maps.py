@@ -119,7 +119,7 @@ def _marks(result: xr.Dataset, variable: str) -> Marks:
         clear = (result["effect_low"] > 0) | (result["effect_high"] < 0)
         # A distance is never below zero, and among hundreds of heads tiny effects are clear by chance.
         large = abs(result["effect"]) >= np.maximum(0.05 * abs(result["effect"]).max(), result["noise_floor"])
-        marks = {"interval excludes 0": clear & large, "broken": result["broken"]}
+        marks = {"interval excludes 0": clear & large & result["exact"], "broken": result["broken"]}
         if "estimate" in result:
             marks["ablated exactly"] = result["exact"]
     elif variable == "correlation":

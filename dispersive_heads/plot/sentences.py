@@ -59,9 +59,12 @@ def about_narrowing(found: xr.Dataset) -> str:
         int((kernels & clear).sum()) for clear in (found["narrowing_low"] > 0, found["narrowing_high"] < 0)
     )
     first, last = (float(found["width_by_n"].where(kernels).isel(n=at).median()) for at in (0, -1))
+    peak = found["profile_by_n"].sel(offset=0).where(kernels)
+    growth = float((peak.isel(n=-1) / peak.isel(n=0)).median())
     return (
         f"Of the dispersive heads' {int(kernels.sum())} kernels, {narrower} narrow and {wider} widen between the shortest "
-        f"and the longest contexts (95% intervals). Their median width is {first:.2f} digits, then {last:.2f}."
+        f"and the longest contexts (95% intervals). Their median width is {first:.2f} digits, then {last:.2f}; "
+        f"their median peak changes by a factor of {growth:.1f}."
     )
 
 
