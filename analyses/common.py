@@ -10,14 +10,18 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 ALL_MODELS = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M", "openai-community/gpt2", "EleutherAI/pythia-160m"]
 
 # The settings in the authors' code, in bins.
-GAUSSIANS = {f"{name} Gaussian": dh.targets.gaussian(50, sd) for name, sd in [("wide", 7.14), ("medium", 4.29), ("narrow", 1.43)]}
+GAUSSIANS = {
+    f"{name} Gaussian": dh.targets.gaussian(50, sd) for name, sd in [("wide", 7.14), ("medium", 4.29), ("narrow", 1.43)]
+}
 UNIFORMS = {
     f"{name} uniform": dh.targets.uniform(50 - half, 50 + half)
     for name, half in [("wide", 17.86), ("medium", 10.71), ("narrow", 3.57)]
 }
 RANDOM = {f"random, l = {length}": dh.targets.gaussian_process(length, seed=0) for length in (0.5, 0.1, 0.02)}
 # Their Student t leaves out Eq. 21's division by the degrees of freedom, which is a change of scale.
-HEAVY = {f"Student t, v = {dof}": dh.targets.student_t(dof, scale=10 / dof**0.5, support=(12, 87)) for dof in (0.1, 1, 2)}
+HEAVY = {
+    f"Student t, v = {dof}": dh.targets.student_t(dof, scale=10 / dof**0.5, support=(12, 87)) for dof in (0.1, 1, 2)
+}
 TARGETS = GAUSSIANS | UNIFORMS | RANDOM | HEAVY
 
 

@@ -17,7 +17,10 @@ def search(model, seed):
 
 
 def controls_of(model, found):
-    name, options = f"controls {args.prompts} seed {found.seed}", {"prompts": max(2, args.prompts // 4), "seed": int(found.seed)}
+    name, options = (
+        f"controls {args.prompts} seed {found.seed}",
+        {"prompts": max(2, args.prompts // 4), "seed": int(found.seed)},
+    )
     return kept(args, model, name, lambda: dh.kernel_controls(model_named(model), found, **options))
 
 
@@ -38,7 +41,9 @@ def circuit_row(model, found, first):
 
 
 def head_rows(found, controls):
-    for layer, head in sorted(np.argwhere(found.circuit.values).tolist(), key=lambda at: -found.attribution.values[*at]):
+    for layer, head in sorted(
+        np.argwhere(found.circuit.values).tolist(), key=lambda at: -found.attribution.values[*at]
+    ):
         one, tried = found.sel(layer=layer, head=head), controls.sel(layer=layer, head=head)
         channel = one.sel(channel=one.evidence.item()) if one.evidence.item() else None
         yield {
@@ -57,15 +62,18 @@ def kernel_row(model, found, controls):
     """Over the dispersive kernels of the circuit's heads."""
     kernels = found.dispersive & found.circuit
     peak, width = (each.where(kernels) for each in (found.profile_by_n.sel(offset=0), found.width_by_n))
+    narrower, wider = (int((kernels & clear).sum()) for clear in (found.narrowing_low > 0, found.narrowing_high < 0))
     return {
         "model": short(model),
         "kernels": int(kernels.sum()),
-        "narrow, widen": f"{int((kernels & (found.narrowing_low > 0)).sum())}, {int((kernels & (found.narrowing_high < 0)).sum())}",
+        "narrow, widen": f"{narrower}, {wider}",
         "width, n to 8": float(width.isel(n=0).median()),
         "width, n to 64": float(width.isel(n=-1).median()),
         "peak ratio": float((peak.isel(n=-1) / peak.isel(n=0)).median()),
         "decade carry": float(found.decade_carry.where(kernels).median()),
-        **{f"impulse width, n = {n}": interval(controls.sel(run="model", n=n), "impulse_width", ".1f") for n in (4, 32)},
+        **{
+            f"impulse width, n = {n}": interval(controls.sel(run="model", n=n), "impulse_width", ".1f") for n in (4, 32)
+        },
         "impulse mass, n = 32": " / ".join(f"{mass:.2f}" for mass in controls.impulse_mass.sel(n=32).values),
     }
 
@@ -93,7 +101,10 @@ for model in args.model:
         circuits += [circuit_row(model, each, found) for each in searches if each.does_task]
         kernels.append(kernel_row(model, found, controls))
         doses += dose_rows(model, controls)
-        jitters.append({"model": short(model)} | {f"d = {d}": interval(found.sel(jitter=d), "jitter_boost") for d in found.jitter.values})
+        jitters.append(
+            {"model": short(model)}
+            | {f"d = {d}": interval(found.sel(jitter=d), "jitter_boost") for d in found.jitter.values}
+        )
         show(args, "Heads", dh.plot.head_map(found), model)
         show(args, "Dose", dh.plot.dose(controls), model)
 for rows in filter(None, (circuits, kernels, doses, jitters)):

@@ -96,7 +96,7 @@ def sweep(
     dtype: Dtype = "float32",
     memory_gb: Memory = None,
 ) -> None:
-    """Ablate every head in turn. The same command resumes after an interruption; under torchrun the ranks share the work."""
+    """Ablate every head in turn. The same command resumes; under torchrun the ranks share the work."""
     one_of("--method", method, ("mean", "zero", "resample"))
     chosen, named = _lengths(lengths), None if heads is None else _heads(heads)
     numbers = _own_samples(samples, column, rows, prompts, value_range, digits)

@@ -111,7 +111,9 @@ def _read_text(source: Path, column: str | int | None, as_rows: bool) -> tuple[n
         chosen = _choose(column, heading, numeric, body)
         if heading and body[0].cell(chosen)[:1].isalpha() and not _FAILED_VALUE.fullmatch(body[0].cell(chosen)):
             cell = body[0].cell(chosen)
-            raise InputError(f"row {body[0].line} has {cell[:40]!r}, not a number; if it is the heading, give it as --column")
+            raise InputError(
+                f"row {body[0].line} has {cell[:40]!r}, not a number; if it is the heading, give it as --column"
+            )
         cells = [[(row, chosen) for row in body]]
     values = [[_number(row, index) for row, index in prompt] for prompt in cells]
     return np.array(values), np.array([[row.line for row, _ in prompt] for prompt in cells])
@@ -141,7 +143,9 @@ def _numeric_columns(table: list[_Row]) -> list[int]:
     return sorted({index for row in lower for index, cell in enumerate(row.cells) if _NUMBER.fullmatch(cell)})
 
 
-def _heading_and_body(table: list[_Row], numeric: list[int], column: str | int | None) -> tuple[_Row | None, list[_Row]]:
+def _heading_and_body(
+    table: list[_Row], numeric: list[int], column: str | int | None
+) -> tuple[_Row | None, list[_Row]]:
     width = len(table[-1].cells)
     if isinstance(column, str) and not (column.isdecimal() and int(column) <= width):
         for at, row in enumerate(table[: min(MAX_TITLE_ROWS, len(table) - 1)]):
@@ -168,7 +172,8 @@ def _choose(column: str | int | None, heading: _Row | None, numeric: list[int], 
     if column is None:
         if len(numeric) > 1:
             raise InputError(
-                f"{len(numeric)} columns hold numbers ({offer}); choose one with --column, or give --rows if each row is "
+                f"{len(numeric)} columns hold numbers ({offer}); choose one with --column, or give --rows if "
+                "each row is "
                 "a prompt. If the comma is a decimal mark, save with a point"
             )
         return numeric[0]

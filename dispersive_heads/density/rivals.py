@@ -1,4 +1,4 @@
-"""Rival accounts of a trajectory. A falling bandwidth does not prove a kernel: exact counts plus a Gaussian give one."""
+"""Rival accounts of a trajectory. A falling bandwidth proves no kernel: exact counts plus a Gaussian give one."""
 
 from collections.abc import Callable, Iterable
 

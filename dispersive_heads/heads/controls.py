@@ -47,7 +47,7 @@ def kernel_controls(
     - `location_share` and `spread_share[layer, head]`: patch one head from a donor with a shifted centre, or with a
       wider spread. How much of the donor's centre, or spread, does the prediction take on?
     - `total_effect`, `direct_effect` and `indirect_effect[layer, head]`: the loss from ablating one head, split into
-      the part that goes straight to the logits and the part through later layers. `*_width_effect` is the same for width.
+      the part that goes straight to the logits and the part through later layers. `*_width_effect`: for width.
     - `impulse[run, n, distance]`: the model's kernel with no fit, with and without the dispersive heads.
 
     Single heads are tried only if they are in the circuit; the others are NaN.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import einops
 import numpy as np
@@ -90,7 +91,7 @@ def observe(probe: Probe, lengths: Int[np.ndarray, "band"], done: Callable[[int]
 
     looks = [tally(after, 0) for after in (*known[1:], digits)]
     # The comma predicts a number's first token, and each token but the last predicts the next.
-    writes = [tally(after, before) for before, after in zip(known, known[1:], strict=False)]
+    writes = [tally(after, before) for before, after in pairwise(known)]
     by_lag = torch.zeros(*shape, len(roles), tree.samples, tree.samples)
     on_sink = torch.zeros(*shape, len(roles), tree.samples)
 

@@ -30,7 +30,8 @@ def token_table(
     """What each row of the tree is, for `extract`, `sweep` or `cache` on the same samples and lengths.
 
     Along `token`: its `position` in a plain prompt, the index of the `sample` that it spells or would spell, its
-    `role`, and whether it is on the `trunk`, which is the prompt itself and comes first. Per prompt: `token_id`, `text`.
+    `role`, and whether it is on the `trunk`, which is the prompt itself and comes first.
+    For each prompt, `token_id` and `text`.
     """
     base, adapter = as_samples(samples, digits=digits), adapt(model)
     return label_rows(adapter, plant_tree(adapter, base, lengths), base)

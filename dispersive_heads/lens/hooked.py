@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import einops
-import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from dispersive_heads.lens.adapter import TESTED_ARCHITECTURES, Adapter, PerHead, Residual

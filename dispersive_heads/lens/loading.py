@@ -68,7 +68,7 @@ def _read_checkpoint(name: str, dtype: Any, revision: str | None, device_map: st
         config = AutoConfig.from_pretrained(name, **source)
     except Exception as error:
         raise InputError(
-            f"cannot load model {name!r}: it is neither a local folder nor a hub model within reach ({first_line(error)})"
+            f"cannot load model {name!r}: it is neither a local folder nor a hub model in reach ({first_line(error)})"
         ) from None
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **source)

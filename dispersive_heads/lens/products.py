@@ -1,7 +1,7 @@
 """Faster weight products on a CPU.
 
-PyTorch sends float32 products to MKL, which on AMD processors runs at under half the rate of the oneDNN library that PyTorch also
-ships. Inside `FastProducts` they go to oneDNN, with the same precision.
+PyTorch sends float32 products to MKL, which on AMD processors runs at under half the rate of the oneDNN library
+that PyTorch also ships. Inside `FastProducts` they go to oneDNN, with the same precision.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,7 @@ from dispersive_heads.plot.densities import accounts, calibration, density, kern
 from dispersive_heads.plot.evidence import activity, circuit, dose, head_card, impulse
 from dispersive_heads.plot.geometry import inpca
 from dispersive_heads.plot.maps import head_map
+from dispersive_heads.plot.notebook import embed_in_notebook
 from dispersive_heads.plot.style import export
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "circuit",
     "density",
     "dose",
+    "embed_in_notebook",
     "export",
     "head_card",
     "head_map",

@@ -26,6 +26,21 @@ _UNPACK = """await (async () => {
     Array.from({length: size}, (_, query) => row(head * size + query)));
 })()"""
 
+# circuitsvis draws its pictures too small to show a band. It also colours them through WebGL, which takes many seconds
+# where that is emulated and runs out of contexts on a page with many views; without it, it uses plain arithmetic.
+_PREAMBLE = """<style>
+  body { font: 13px sans-serif; background: white; }
+  canvas { width: 130px !important; }
+  h4 + canvas { width: 440px !important; }
+</style><script>
+  for (const canvas of [HTMLCanvasElement, OffscreenCanvas]) {
+    const context = canvas.prototype.getContext;
+    canvas.prototype.getContext = function (kind, ...rest) {
+      return kind.includes("webgl") ? null : context.call(this, kind, ...rest);
+    };
+  }
+</script>"""
+
 
 @dataclass(frozen=True)
 class AttentionView:
@@ -97,8 +112,9 @@ def _framed(pattern: Float[np.ndarray, "shown query key"], tokens: list[str], ca
     safe_tokens = json.dumps(tokens).replace("<", "\\u003c")
     source = (before + _UNPACK % (packed, len(tokens)) + after).replace(json.dumps([_TOKENS]), safe_tokens)
     note = html.escape(f"{caption} Full colour is each head's 98th percentile.")
-    page = f'<!doctype html><meta charset="utf-8"><body style="font: 13px sans-serif; background: white"><p>{note}</p>{source}'
+    page = f'<!doctype html><meta charset="utf-8">{_PREAMBLE}<p>{note}</p>{source}'
     # Its <div> is never closed and would swallow what follows, so it gets a page of its own.
     quoted = page.replace("&", "&amp;").replace("'", "&#39;")
-    height = 400 + min(240, 22 * (len("".join(tokens)) // 90))
-    return f"<iframe title='Attention' sandbox='allow-scripts' style='width: 100%; height: {height}px; border: 0' srcdoc='{quoted}'></iframe>"
+    height = 650 + min(240, 22 * (len("".join(tokens)) // 90))
+    style = f"width: 100%; height: {height}px; border: 0"
+    return f"<iframe title='Attention' sandbox='allow-scripts' style='{style}' srcdoc='{quoted}'></iframe>"

@@ -169,7 +169,7 @@ def scores(scored: Mapping[str, xr.Dataset] | xr.Dataset, measure: str | None = 
 
 
 def calibration(scored: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:
-    """Histograms of the probability integral transform. A hump means densities that are too wide; a bowl, too narrow."""
+    """Histograms of the probability integral transform. A hump means too wide a density; a bowl, too narrow."""
     fig, edges, fewest = figure("Calibration"), np.linspace(0, 1, 11), np.inf
     for index, (name, each) in enumerate(_named(scored, "prediction").items()):
         pit = require_result(each, "the result of score", "pit")["pit"].values

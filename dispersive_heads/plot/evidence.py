@@ -29,7 +29,7 @@ def head_card(found: xr.Dataset, layer: int, head: int, effects: xr.Dataset | No
         ablated = ablated.isel(prompt=0, n=int(abs(ablated["n"] - 8).argmin("n"))) if ablated["exact"] else None
     if ablated is not None:
         panels.append(f"one density at n = {int(ablated['n'])}")
-    role = ", in the circuit" if "circuit" in one and one["circuit"] else ""
+    role = ", in the circuit" if one.get("circuit") else ""
     fig = figure(f"Head {layer}.{head}: {one['kind'].item()}{role}", tuple(map(text, panels)), height=350)
 
     for col, channel in enumerate(channels, start=1):
@@ -126,7 +126,7 @@ def activity(
     role: str = "comma",
     against: str = "bandwidth",
 ) -> go.Figure:
-    """One head's activity against the fitted kernel, a point per prompt. Only a trend within one colour, one n, counts."""
+    """One head's activity against the fitted kernel, a point per prompt. Only a trend within one n counts."""
     require_result(measured, "the result of head_activity", "activity")
     one, fit = pick(measured, layer=layer, head=head, measure=measure, role=role), as_fit(fit)
     if not np.array_equal(one["samples"], fit["samples"]):

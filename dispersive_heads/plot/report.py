@@ -84,7 +84,7 @@ def _density_sections(results: Results) -> Iterator[Section]:
 def _sweep_sections(results: Results) -> Iterator[Section]:
     if (effects := results.get("sweep")) is None:
         return
-    note = f"{effects.sizes['prompt']} prompts. A dot marks an effect of at least 5% of the largest whose interval excludes 0."
+    note = f"{effects.sizes['prompt']} prompts. Dots mark intervals that exclude 0, on effects over 5% of the largest."
     if "estimate" in effects:
         note += " Only the framed heads were ablated; the others show a gradient's estimate of the loss."
     loss = str(effects["measure"].values[0])

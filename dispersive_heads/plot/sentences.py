@@ -16,7 +16,8 @@ def about_fit(fit: xr.Dataset) -> str:
     first, last = (widths.sel(n=n, method="nearest") for n in (4, widths["n"].max()))
     text = (
         f"The fitted kernel's width is {float(first['width']):.1f} bins at n = {int(first['n'])} and "
-        f"{float(last['width']):.1f} at n = {int(last['n'])}, with a median residual of {float(fit['residual'].median()):.2f}."
+        f"{float(last['width']):.1f} at n = {int(last['n'])}, with a median residual of "
+        f"{float(fit['residual'].median()):.2f}."
     )
     if np.isnan(widths["width_exponent"]):
         return text
@@ -46,8 +47,8 @@ def about_kinds(found: xr.Dataset) -> str:
     by_source = found["dispersive"].groupby("source").any()
     looks, writes = (int(by_source.sel(source=source).sum()) for source in ("looks", "writes"))
     return (
-        f"Of {dispersive.size} heads, {int(dispersive.sum())} are dispersive ({looks} in where they look, {writes} in what "
-        f"they write) and {int(induction.sum())} match exactly."
+        f"Of {dispersive.size} heads, {int(dispersive.sum())} are dispersive ({looks} in where they look, "
+        f"{writes} in what they write) and {int(induction.sum())} match exactly."
     )
 
 
@@ -62,7 +63,8 @@ def about_narrowing(found: xr.Dataset) -> str:
     peak = found["profile_by_n"].sel(offset=0).where(kernels)
     growth = float((peak.isel(n=-1) / peak.isel(n=0)).median())
     return (
-        f"Of the dispersive heads' {int(kernels.sum())} kernels, {narrower} narrow and {wider} widen between the shortest "
+        f"Of the dispersive heads' {int(kernels.sum())} kernels, {narrower} narrow and {wider} widen between "
+        "the shortest "
         f"and the longest contexts (95% intervals). Their median width is {first:.2f} digits, then {last:.2f}; "
         f"their median peak changes by a factor of {growth:.1f}."
     )
@@ -73,8 +75,10 @@ def about_dose(controls: xr.Dataset) -> str:
     if not heads["group_size"]:
         return "There are no dispersive heads to scale."
     return (
-        f"Mean-ablating the dispersive heads changes the fitted width by {with_interval(heads, 'dose_width_change', '+.1f')} "
-        f"bins, and by {with_interval(heads, 'dose_tempered_width_change', '+.1f')} once a free temperature absorbs plain "
+        f"Mean-ablating the dispersive heads changes the fitted width by "
+        f"{with_interval(heads, 'dose_width_change', '+.1f')} "
+        f"bins, and by {with_interval(heads, 'dose_tempered_width_change', '+.1f')} once a free temperature "
+        "absorbs plain "
         f"flattening. As many random heads change it by {with_interval(random, 'dose_width_change', '+.1f')}."
     )
 
@@ -82,8 +86,10 @@ def about_dose(controls: xr.Dataset) -> str:
 def about_correlation(found: xr.Dataset) -> str:
     independent = found.sel(measure=~found["part_of_fit"])
     return (
-        f"{int(independent['significant'].sum())} of {int(independent['p'].count()):,} correlations between head activity "
-        f"and the fitted {found.against} survive false-discovery control, leaving aside the direct effect, which is part of "
+        f"{int(independent['significant'].sum())} of {int(independent['p'].count()):,} correlations between "
+        "head activity "
+        f"and the fitted {found.against} survive false-discovery control, leaving aside the direct effect, "
+        "which is part of "
         f"what was fitted. With {found.prompts} prompts, a search of this size finds correlations above about "
         f"{float(found['detectable_among_all'].max()):.2f}. A correlation describes; it does not show cause."
     )

@@ -113,7 +113,7 @@ def test_training_mode_changes_nothing_and_is_kept(kind):
 @every_class
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_takes_the_fast_path(kind, dtype):
-    reference, model = tiny.pair("llama", kind)
+    _, model = tiny.pair("llama", kind)
     half = dh.extract(tiny.wrap(tiny.checkpoint().to(dtype), kind), SAMPLES)
     np.testing.assert_allclose(half.pdf.sum("bin"), 1, atol=1e-12)
     np.testing.assert_allclose(half.pdf, dh.extract(model, SAMPLES).pdf, atol=0.02)
