@@ -107,7 +107,7 @@ def sweep(
     numbers = numbers or task_target(digits).sample(max([1, *(chosen or [32])]), prompts=prompts or 8, seed=seed)
     out, ranks = out or _default_folder("sweep", model), launched_ranks()
     loaded = _load(model, device or ranks.device, dtype)
-    pairs = named and [
+    pairs: Any = named and [
         (layer, each) for layer, head in named for each in (range(loaded.cfg.n_heads) if head is None else [head])
     ]
     effects = dh.sweep(

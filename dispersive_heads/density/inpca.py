@@ -30,11 +30,10 @@ class _Points(NamedTuple):
 
 
 def named_trajectories(trajectories: Trajectories) -> dict[str, xr.Dataset]:
-    if isinstance(trajectories, xr.Dataset):
-        trajectories = {"trajectory": trajectories}
-    if not isinstance(trajectories, Mapping) or not trajectories:
+    given = {"trajectory": trajectories} if isinstance(trajectories, xr.Dataset) else trajectories
+    if not isinstance(given, Mapping) or not given:
         raise InputError("expected trajectories by name, such as {'model': run, 'kde': kde}")
-    named = {str(name): as_single_trajectory(run, repr(name)) for name, run in trajectories.items()}
+    named = {str(name): as_single_trajectory(run, repr(name)) for name, run in given.items()}
     if len({run.sizes["bin"] for run in named.values()}) > 1:
         raise InputError("the bins differ: " + ", ".join(f"{run.sizes['bin']} for {n!r}" for n, run in named.items()))
     return named

@@ -10,7 +10,6 @@ from dispersive_heads.density import accounts as families
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.fit import at_parameters, fit_account
 from dispersive_heads.density.intervals import known_mean, mean_interval, with_interval
-from dispersive_heads.density.kernel import normalised
 from dispersive_heads.density.samples import as_single_trajectory
 from dispersive_heads.density.solver import Account
 from dispersive_heads.errors import one_of
@@ -43,9 +42,7 @@ def compare_accounts(
         solution = fit_account(run, account, device)
         previous = np.roll(solution.parameters, 1, axis=1)
         previous[:, 0] = np.nan
-        pdf = at_parameters(
-            run, account, previous, lambda seen, at, a=account: normalised(a.weights(seen, at[:, None])[:, 0])
-        )
+        pdf = at_parameters(run, account, previous, account.density)
         fits.append(solution.result[["pdf", "residual", "on_bound"]])
         carried.append(hellinger(run["pdf"].values, pdf))
         sizes.append(len(account.axes))

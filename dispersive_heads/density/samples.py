@@ -4,6 +4,7 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
+import psutil
 import xarray as xr
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
@@ -34,10 +35,12 @@ def check_size(what: str, *shape: int) -> None:
     """Refuse, before any work, a float64 result that is too large to hold."""
     size = 8 * np.prod(shape, dtype=float)
     if size > MAX_RESULT_BYTES:
-        raise InputError(
-            f"{what} would take {size / 2**30:,.0f} GiB, over the limit of {MAX_RESULT_BYTES // 2**30} GiB; "
-            "ask for fewer prompts or lengths at a time"
-        )
+        cause = f"over the limit of {MAX_RESULT_BYTES // 2**30} GiB"
+    elif size > 2**28 and size > (free := psutil.virtual_memory().available) / 2:
+        cause = f"over half of the {free / 2**30:.1f} GiB that are free"
+    else:
+        return
+    raise InputError(f"{what} would take {size / 2**30:,.1f} GiB, {cause}; ask for fewer prompts or lengths at a time")
 
 
 def as_numbers(name: str, values: Any) -> Float[np.ndarray, "..."]:

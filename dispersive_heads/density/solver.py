@@ -37,6 +37,11 @@ class Account:
     ]
     """Unnormalised densities, from summaries and parameters."""
 
+    def density(
+        self, summary: Float[Tensor, "context ..."], point: Float[Tensor, "context parameter"]
+    ) -> Float[Tensor, "context bin"]:
+        return normalised(self.weights(summary, point[:, None])[:, 0])
+
     def bounds(self, like: Tensor) -> tuple[Float[Tensor, "parameter"], Float[Tensor, "parameter"]]:
         lower, upper = (torch.stack([axis[end] for axis in self.axes]).to(like) for end in (0, -1))
         return lower, upper

@@ -19,6 +19,8 @@ from dispersive_heads.errors import InputError, finite_number, whole_number
 Parameter = float | tuple[float, float]
 Weights = Float[np.ndarray, "bin"]
 
+MAX_PROMPTS = 100_000
+
 
 @dataclass(frozen=True)
 class Target:
@@ -46,7 +48,9 @@ class Target:
 
     def sample(self, count: int, *, prompts: int = 1, seed: int = 0) -> xr.Dataset:
         """`samples[prompt, sample]` and `truth[prompt, bin]`. Asking for more keeps the earlier ones."""
-        check_size("the samples", whole_number("prompts", prompts), whole_number("the sample count", count) + 1000)
+        if whole_number("prompts", prompts) > MAX_PROMPTS:
+            raise InputError(f"{prompts:,} prompts are over the limit of {MAX_PROMPTS:,}")
+        check_size("the samples", prompts, whole_number("the sample count", count))
         values, truths = [], []
         for rng in np.random.default_rng(whole_number("seed", seed, least=0)).spawn(prompts):
             truths.append(self._draw(rng))
@@ -54,10 +58,10 @@ class Target:
         return as_samples(values, truths).assign_attrs(target=self.name, seed=seed)
 
 
-def binned(distribution: Any, bins: int) -> Float[np.ndarray, "... bin"]:
-    """The mass that a continuous `scipy.stats` distribution gives each bin."""
+def binned(distribution: Any, bins: int, *parameters: Any) -> Float[np.ndarray, "... bin"]:
+    """The mass that a continuous `scipy.stats` distribution gives each bin. Freezing one takes ten times as long."""
     edges = np.arange(bins + 1)
-    below, above = distribution.cdf(edges), distribution.sf(edges)
+    below, above = distribution.cdf(edges, *parameters), distribution.sf(edges, *parameters)
     # The CDF rounds to 1 in the upper tail, where the survival function still has digits.
     return np.where(below[..., 1:] <= 0.5, np.diff(below), -np.diff(above)).clip(0) + 0.0
 
@@ -74,7 +78,7 @@ def gaussian(mean: Parameter = 50, sd: Parameter = 4.29, *, digits: int = 2) -> 
     bins, means, sds = bins_for(digits), _range("mean", mean), _range("sd", sd, positive=True)
     return Target(
         f"gaussian(mean={mean}, sd={sd})",
-        lambda rng: binned(stats.norm(rng.uniform(*means), rng.uniform(*sds)), bins),
+        lambda rng: binned(stats.norm, bins, rng.uniform(*means), rng.uniform(*sds)),
     )
 
 
@@ -86,7 +90,7 @@ def uniform(low: Parameter = 39.29, high: Parameter = 60.71, *, digits: int = 2)
 
     def weights(rng: np.random.Generator) -> Weights:
         start = rng.uniform(*lows)
-        return binned(stats.uniform(start, rng.uniform(*highs) - start), bins)
+        return binned(stats.uniform, bins, start, rng.uniform(*highs) - start)
 
     return Target(f"uniform(low={low}, high={high})", weights)
 
@@ -111,7 +115,7 @@ def skewed(location: Parameter = 40, scale: Parameter = 12, skew: Parameter = 5,
     )
     return Target(
         f"skewed(location={location}, scale={scale}, skew={skew})",
-        lambda rng: binned(stats.skewnorm(*(rng.uniform(*each) for each in ranges)), bins),
+        lambda rng: binned(stats.skewnorm, bins, *(rng.uniform(*each) for each in ranges)),
     )
 
 

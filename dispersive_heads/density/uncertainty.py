@@ -20,7 +20,7 @@ def as_fit(fit: xr.Dataset) -> xr.Dataset:
     require_result(fit, "the result of fit_kernel", *PARAMETERS, "width", "on_bound")
     fit = with_dimension(with_dimension(fit, "prompt"), "n")
     if extra := set(fit["width"].dims) - {"prompt", "n"}:
-        raise InputError(f"the fit has the extra dimension {min(extra)!r}; select one cell with .sel")
+        raise InputError(f"the fit has the extra dimension {extra.pop()!r}; select one cell with .sel")
     return fit.transpose("prompt", "n", ...)
 
 

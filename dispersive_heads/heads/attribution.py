@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from dispersive_heads.heads.loss import Loss
 from dispersive_heads.lens.gate import Gate
@@ -36,3 +36,9 @@ def gate_gradients(
 
     probe.for_batches(work, gradients=True)
     return total.transpose(1, 2, 0)
+
+
+def leading(scores: Float[np.ndarray, "layer head"], count: int) -> Bool[np.ndarray, "layer head"]:
+    """The heads with the highest scores, never one whose score is NaN."""
+    rank = np.argsort(np.argsort(-scores, axis=None, kind="stable")).reshape(scores.shape)
+    return (rank < count) & ~np.isnan(scores)

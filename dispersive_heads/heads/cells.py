@@ -27,7 +27,7 @@ class CellRunner:
         probe, count = self._probe, self._prompts.stop - self._prompts.start
         pdf = np.empty((len(cells), count, len(probe.tree.lengths), len(probe.tree.spelling.numbers)))
         format_mass = np.empty(pdf.shape[:-1])
-        is_open = cells.any((1, 3))
+        is_open = np.asarray(cells.any((1, 3)))
         first_layer = np.where(is_open.any(1), is_open.argmax(1), probe.adapter.layers - 1)
         at_once = 1 if probe.has_user_hooks else max(1, probe.batch_size() // count)
         for layer in np.unique(first_layer):

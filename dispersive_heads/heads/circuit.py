@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from dispersive_heads.density.fit import fit_kernel
 from dispersive_heads.density.intervals import known_mean, mean_interval, ratio_interval, with_interval
 from dispersive_heads.density.samples import Lengths, Samples, as_samples
-from dispersive_heads.heads.attribution import INTEGRATION_POINTS, gate_gradients
+from dispersive_heads.heads.attribution import INTEGRATION_POINTS, gate_gradients, leading
 from dispersive_heads.heads.sweep import default_lengths
 from dispersive_heads.heads.trial import HeadSet, Trial, layer_matched
 from dispersive_heads.lens.ablation import Heads, head_mask
@@ -38,10 +38,6 @@ def does_task(trial: Trial) -> bool:
     return bool(low > 0 and gain >= LEAST_GAIN and trial.clean_loss.mean() < np.log(trial.samples.sizes["bin"]))
 
 
-def leaders(attribution: Float[np.ndarray, "layer head"], count: int) -> HeadSet:
-    return np.argsort(np.argsort(-attribution, axis=None, kind="stable")).reshape(attribution.shape) < count
-
-
 def select(trial: Trial) -> tuple[Float[np.ndarray, "layer head"], HeadSet]:
     """Each head's attribution, in nats, and the circuit."""
     few = trial.part(slice(RANKING_PROMPTS))
@@ -50,7 +46,7 @@ def select(trial: Trial) -> tuple[Float[np.ndarray, "layer head"], HeadSet]:
 
     @cache
     def sufficient(count: int) -> float:
-        return float(trial.kept([leaders(attribution, count)]).mean())
+        return float(trial.kept([leading(attribution, count)]).mean())
 
     def necessary(heads: HeadSet) -> bool:
         return bool(trial.lost([heads]).mean() >= needed)
@@ -58,16 +54,16 @@ def select(trial: Trial) -> tuple[Float[np.ndarray, "layer head"], HeadSet]:
     # The attributions sum to about the gain, which gives the search a place to start.
     guess = int((np.cumsum(-np.sort(-attribution, axis=None)) >= 0.9 * attribution.sum()).argmax()) + 1
     count = _smallest(lambda size: sufficient(size) >= needed, guess, attribution.size)
-    if not necessary(leaders(attribution, count)):
+    if not necessary(leading(attribution, count)):
         least = count
         count = _smallest(
-            lambda size: size > least and necessary(leaders(attribution, size)) and sufficient(size) >= needed,
+            lambda size: size > least and necessary(leading(attribution, size)) and sufficient(size) >= needed,
             count + 1,
             attribution.size,
         )
-    circuit, kept = leaders(attribution, count), sufficient(count)
+    circuit, kept = leading(attribution, count), sufficient(count)
 
-    weakest = circuit & ~leaders(attribution, max(1, count - PRUNING_CANDIDATES))
+    weakest = circuit & ~leading(attribution, max(1, count - PRUNING_CANDIDATES))
     candidates = [circuit & (np.arange(circuit.size).reshape(circuit.shape) == at) for at in np.flatnonzero(weakest)]
     if candidates:
         with_all, *without_one = few.kept([circuit, *(circuit & ~head for head in candidates)]).mean(-1)
@@ -119,7 +115,7 @@ def judge(trial: Trial, heads: HeadSet, seed: int) -> xr.Dataset:
 def size_curve(trial: Trial, attribution: Float[np.ndarray, "layer head"], circuit: HeadSet, seed: int) -> xr.Dataset:
     """Gain kept and lost by the leading heads, at sizes on either side of the circuit's."""
     sizes = np.unique(np.ceil(circuit.sum() * np.array([0.1, 0.25, 0.5, 0.75, 2])).astype(int).clip(1, circuit.size))
-    sets = [leaders(attribution, size) for size in sizes]
+    sets = [leading(attribution, size) for size in sizes]
     curves = {"kept_by_size": trial.kept(sets), "lost_by_size": trial.lost(sets)}
     parts = [with_interval(name, ("size",), ratio_interval(share, trial.gain, seed)) for name, share in curves.items()]
     return xr.Dataset(parts[0] | parts[1], {"size": sizes})

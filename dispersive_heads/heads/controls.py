@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from dispersive_heads.density.accounts import temperature_account
 from dispersive_heads.density.fit import fit_account, fit_kernel, with_kernel
 from dispersive_heads.density.intervals import known_mean, mean_interval, ratio_interval, with_interval
-from dispersive_heads.density.samples import as_samples, as_trajectory, bins_for, digits_for
+from dispersive_heads.density.samples import as_samples, as_trajectory, digits_for
 from dispersive_heads.errors import InputError, require_result, whole_number
 from dispersive_heads.heads.effects import on_grid
 from dispersive_heads.heads.impulse import impulse_response
@@ -56,7 +56,7 @@ def kernel_controls(
     whole_number("prompts", prompts, least=2)
     # A stream of its own, so that these prompts played no part in finding the heads, whatever the seeds.
     fresh = int(np.random.default_rng([whole_number("seed", seed, least=0), *b"controls"]).integers(2**62))
-    samples = task_target(digits_for(bins_for(digits))).sample(LENGTHS[-1] + 1, prompts=prompts, seed=fresh)
+    samples = task_target(digits).sample(LENGTHS[-1] + 1, prompts=prompts, seed=fresh)
     kind, circuit = (found[name].transpose("layer", "head").values for name in ("kind", "circuit"))
     with open_probe(model, samples, LENGTHS, memory_gb=memory_gb) as probe:
         if kind.shape != (shape := (probe.adapter.layers, probe.adapter.heads)):
@@ -123,7 +123,8 @@ def _location_or_spread(trial: Trial, singles: Bool[np.ndarray, "cell layer head
         "location_share": values + inwards * max(1, round(SHIFT_SHARE * bins)),
         "spread_share": np.rint(centre + SPREAD_FACTOR * (values - centre)).astype(int),
     }
-    clean, variables = _centre_and_spread(trial.clean["pdf"].values), {}
+    clean = _centre_and_spread(trial.clean["pdf"].values)
+    variables: dict[str, tuple] = {}
     for index, (name, donor) in enumerate(donors.items()):
         donor, sign = donor.clip(0, bins - 1), inwards[:, 0] if name == "location_share" else 1
         gate = Gate(trial.probe, Ablation((), "resample", donors=donor), layers=np.flatnonzero(singles.any((0, 2))))
@@ -147,7 +148,8 @@ def _direct_or_indirect(trial: Trial, singles: Bool[np.ndarray, "cell layer head
         direct[:, prompts] = log_density(probe.tree.trie, logits).exp().cpu()
 
     probe.for_batches(work)
-    clean_width, variables = _widths(trial, trial.clean["pdf"].values[None]), {}
+    clean_width = _widths(trial, trial.clean["pdf"].values[None])
+    variables: dict[str, tuple] = {}
     for name, measure in (("effect", trial.cost), ("width_effect", lambda pdf: _widths(trial, pdf) - clean_width)):
         whole, straight = measure(total), measure(direct)
         for part, values in (("total", whole), ("direct", straight), ("indirect", whole - straight)):

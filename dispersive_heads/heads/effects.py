@@ -23,6 +23,7 @@ KERNEL_MEASURES = ("width", "kernel_shape")
 BROKEN_FORMAT_SHARE = 0.5
 BROKEN_EXTRA_RESIDUAL = 0.15
 BROKEN_HEAD_SHARE = 0.25
+ELEMENTS_AT_ONCE = 2**22
 
 
 def named_metrics(metric: Metric | Mapping[str, Metric] | None) -> dict[str, Metric]:
@@ -47,7 +48,23 @@ def evaluate(name: str, metric: Metric, run: xr.Dataset) -> Float[np.ndarray, "p
 
 def compare(cells: xr.Dataset, clean: xr.Dataset, metrics: dict[str, Metric], device: torch.device) -> xr.Dataset:
     """Each cell's fit, and its `change` from the clean run in every measure. Both hold `pdf` and `format_mass`."""
-    fit, clean_fit = fit_kernel(cells, device=device), fit_kernel(clean, device=device)
+    clean_fit, at_once = fit_kernel(clean, device=device), max(1, ELEMENTS_AT_ONCE // clean["pdf"].size)
+    parts = [
+        _compare_some(cells.isel(cell=slice(first, first + at_once)), clean, clean_fit, metrics, device)
+        for first in range(0, cells.sizes["cell"], at_once)
+    ]
+    unchanged = {name: clean[name] for name in ("pdf", "format_mass")} | {
+        name: clean_fit[name] for name in FIT_VARIABLES
+    }
+    return cells.assign(xr.concat(parts, "cell").data_vars).assign(
+        {f"clean_{name}": each for name, each in unchanged.items()}
+    )
+
+
+def _compare_some(
+    cells: xr.Dataset, clean: xr.Dataset, clean_fit: xr.Dataset, metrics: dict[str, Metric], device: torch.device
+) -> xr.Dataset:
+    fit = fit_kernel(cells, device=device)
     loss, pdf = Loss.of(clean, clean["n"].values), cells["pdf"].values
     broken = (
         cells["pdf"].isnull().any("bin")
@@ -59,11 +76,7 @@ def compare(cells: xr.Dataset, clean: xr.Dataset, metrics: dict[str, Metric], de
     for name, metric in metrics.items():
         values = [evaluate(name, metric, cells.isel(cell=cell, drop=True)) for cell in range(len(pdf))]
         changes[name] = np.stack(values) - evaluate(name, metric, clean)
-    return cells.assign(
-        {name: fit[name] for name in FIT_VARIABLES}
-        | {f"clean_{name}": clean[name] for name in ("pdf", "format_mass")}
-        | {f"clean_{name}": clean_fit[name] for name in FIT_VARIABLES}
-    ).assign(
+    return fit[list(FIT_VARIABLES)].assign(
         broken_cell=broken,
         change=xr.DataArray(np.stack([*changes.values()]), {"measure": [*changes]}, ("measure", *broken.dims)),
     )
@@ -83,7 +96,10 @@ def on_grid(cells: xr.Dataset, swept: np.ndarray) -> xr.Dataset:
     for name, variable in cells.data_vars.items():
         if "cell" in variable.dims:
             ordered = variable.transpose("cell", ...)
-            values = np.full((*swept.shape, *ordered.shape[1:]), False if variable.dtype == bool else np.nan)
-            values[swept] = ordered.values
+            if swept.all():
+                values = ordered.values.reshape(*swept.shape, *ordered.shape[1:])
+            else:
+                values = np.full((*swept.shape, *ordered.shape[1:]), False if variable.dtype == bool else np.nan)
+                values[swept] = ordered.values
             grid[name] = ("layer", "head", *ordered.dims[1:]), values
     return grid.assign(exact=(("layer", "head"), swept))

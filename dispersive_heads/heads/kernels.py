@@ -66,6 +66,7 @@ def _describe(seen: Observations, lengths: np.ndarray, seed: int) -> xr.Dataset:
     rng, dims = np.random.default_rng(seed), (*HEAD, "channel")
     matrix, profile = result["matrix"].values, result["profile"].values
     fitted, curve = profiles.fit_profile(profile)
+    result = result.assign({f"profile_{name}": (dims, values) for name, values in fitted.items()})
     return result.assign(
         peak=(dims, profiles.at(profile, 0)),
         neighbours=(dims, np.minimum(profiles.at(profile, -1), profiles.at(profile, 1))),
@@ -75,7 +76,6 @@ def _describe(seen: Observations, lengths: np.ndarray, seed: int) -> xr.Dataset:
         exact_p=(dims, profiles.exact_p(matrix, rng)),
         number_mass=((*HEAD, "query_role"), mass),
         sink_mass=((*HEAD, "query_role"), seen.on_sink[..., counted].mean(-1)),
-        **{f"profile_{name}": (dims, values) for name, values in fitted.items()},
         profile_fit=((*dims, "offset"), curve),
     ).assign_coords(
         layer=np.arange(len(matrix)),

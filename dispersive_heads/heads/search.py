@@ -1,12 +1,13 @@
 """The search for dispersive induction heads: which heads have a kernel, and which heads the task needs."""
 
+import sys
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from dispersive_heads.density.intervals import mean_interval, with_interval
-from dispersive_heads.density.samples import Lengths, Samples, as_samples, bins_for, digits_for
+from dispersive_heads.density.samples import Lengths, Samples, as_lengths, as_samples, digits_for
 from dispersive_heads.errors import InputError, whole_number
 from dispersive_heads.heads import circuit
 from dispersive_heads.heads.kernels import HEAD, head_kernels
@@ -44,9 +45,8 @@ def find_heads(
     """
     whole_number("prompts", prompts, least=LEAST_PROMPTS)
     if samples is None:
-        lengths = LENGTHS if lengths is None else lengths if np.isscalar(lengths) else list(lengths)  # type: ignore[arg-type]
-        target = task_target(digits_for(bins_for(2 if digits is None else digits)))
-        samples = target.sample(max(1, int(np.max(lengths, initial=1))), prompts=2 * prompts, seed=seed)
+        lengths = chosen = as_lengths(LENGTHS if lengths is None else lengths, sys.maxsize).tolist()
+        samples = task_target(2 if digits is None else digits).sample(max(1, *chosen), prompts=2 * prompts, seed=seed)
     base = as_samples(samples, digits=digits)
     if (half := base.sizes["prompt"] // 2) < LEAST_PROMPTS:
         raise InputError(f"find_heads needs at least {2 * LEAST_PROMPTS} prompts, not {base.sizes['prompt']}")

@@ -23,7 +23,7 @@ from dispersive_heads.density.intervals import known_mean, mean_interval
 from dispersive_heads.density.samples import Lengths, Samples, as_samples, check_size
 from dispersive_heads.errors import InputError, whole_number
 from dispersive_heads.folder import Folder, claim
-from dispersive_heads.heads.attribution import gate_gradients
+from dispersive_heads.heads.attribution import gate_gradients, leading
 from dispersive_heads.heads.cells import CellRunner
 from dispersive_heads.heads.effects import Metric, compare, evaluate, named_metrics, on_grid, summarise
 from dispersive_heads.heads.loss import Loss
@@ -96,7 +96,8 @@ def sweep(
         with _workspace(folder, ranks, job, with_donors(clean, gate), same_model_tolerance(clean, jittered)) as store:
             estimate = _estimate(probe, gate, base, store, ranks).where(swept[..., None]) if leaders else None
             if estimate is not None:
-                swept = _leading(known_mean(estimate.values), leaders)
+                # By root mean square: a head whose gradients cancel across prompts still has a second-order effect.
+                swept = leading(known_mean(estimate.values**2), leaders)
             cells = _ablate_each(probe, gate, clean, swept, store, ranks, progress)
 
     device = probe.adapter.device if probe.adapter.device.type == "cuda" else torch.device("cpu")
@@ -151,11 +152,6 @@ def _estimate(probe: Probe, gate: Gate, base: xr.Dataset, store: Folder | None, 
     return store.get("estimate")["estimate"]
 
 
-def _leading(estimate: np.ndarray, count: int) -> Swept:
-    rank = np.argsort(np.argsort(-abs(estimate), axis=None, kind="stable")).reshape(estimate.shape)
-    return (rank < count) & ~np.isnan(estimate)
-
-
 def _with_estimates(result: xr.Dataset, estimate: xr.DataArray) -> xr.Dataset:
     summary, guessed = mean_interval(estimate.values), ~result["exact"].values
     for name, values in zip(("effect", "effect_low", "effect_high"), summary, strict=True):
@@ -201,8 +197,9 @@ def _ablate_each(
                     store.put(name(first, layer), part)
                 bar.update(cost(layer))
     ranks.wait()
-    for first, layer in set(parts) - set(mine) if store else ():
-        saved = store.get(name(first, layer))  # type: ignore[union-attr]
+    for first, layer in set(parts) - set(mine):
+        assert store is not None
+        saved = store.get(name(first, layer))
         for variable in outputs:
             outputs[variable].isel(region(first, layer)).values[:] = saved[variable].values
     return cells

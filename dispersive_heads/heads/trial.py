@@ -8,6 +8,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from dispersive_heads.density import targets
+from dispersive_heads.density.samples import bins_for
 from dispersive_heads.heads.cells import run_cells
 from dispersive_heads.heads.loss import Loss
 from dispersive_heads.lens.ablation import Ablation
@@ -20,7 +21,7 @@ HeadSet = Bool[np.ndarray, "layer head"]
 
 def task_target(digits: int = 2) -> targets.Target:
     """The default task: on 100 bins, Gaussians of sd 2 to 8, centred anywhere in 25..75."""
-    unit = 10**digits / 100
+    unit = bins_for(digits) / 100
     spreads = (0.5, 1.5) if digits == 1 else (2 * unit, 8 * unit)
     return targets.gaussian((25 * unit, 75 * unit), spreads, digits=digits)
 

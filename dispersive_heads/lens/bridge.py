@@ -16,8 +16,11 @@ _COVERED_ATTENTION = {_SEPARATE, _JOINT, "JointQKVPositionEmbeddingsAttentionBri
 
 def sliding_windows(config: Any) -> list[int | None]:
     """Each layer's attention window, from a Hugging Face config."""
-    window = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    # These keys can be left over in a config whose architecture does not read them.
+    has_none = config.model_type in ("gemma", "gpt2", "gpt_neox", "llama")
+    window = None if has_none else getattr(config, "sliding_window", None)
+    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 

@@ -6,6 +6,7 @@ soft-cap shrinks each term by the factor by which it shrinks their sum.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import einops
@@ -139,8 +140,8 @@ def decompose(
     store, taps = RowStore(tree.readers.ravel(), tree.size), []
     for layer in layers:
         taps += [
-            store.tap(sites.head_outputs(layer), ("z", layer), lambda z, at=layer: paths.of_values(at, z)),
-            store.tap(sites.head_outputs(layer), ("factor", layer), lambda z, at=layer: paths.layer_factor(at, z)),
+            store.tap(sites.head_outputs(layer), ("z", layer), partial(paths.of_values, layer)),
+            store.tap(sites.head_outputs(layer), ("factor", layer), partial(paths.layer_factor, layer)),
             store.tap(sites.attention_output(layer), ("output", layer), paths.of_stream),
         ]
     taps.append(store.tap(sites.residual_after(layers[-1]), "stream", lambda x: torch.stack(paths.factor(x), 2)))

@@ -30,7 +30,7 @@ class Gate:
         heads, self._mlps = ablation.select(adapter.layers, adapter.heads)
         self._strength = 1 - ablation.dose
         self._heads = torch.tensor(heads[None, None] * self._strength)
-        layers = np.flatnonzero(heads.any(1)) if layers is None else layers
+        layers = np.flatnonzero(heads.any(1)).tolist() if layers is None else layers
         self._sites = [*map(head_outputs, layers), *map(mlp_output, np.flatnonzero(self._mlps))]
 
         if absent := sorted(set(ablation.roles or ()) - {*tree.role, *tree.spelling.place_roles, "comma"}):

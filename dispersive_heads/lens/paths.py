@@ -88,8 +88,9 @@ class FastPath:
         return Start(start.tokens, layer, (residual, arguments))
 
     def _normalised(self, start: Start) -> Residual:
-        residual, _ = self.advance(start, self._adapter.layers).entering or ()
-        return self._adapter.normalise(residual)
+        final = self.advance(start, self._adapter.layers).entering
+        assert final is not None
+        return self._adapter.normalise(final[0])
 
     def _unembed_is_hooked(self) -> bool:
         return any(map(is_hooked, self._adapter.model.unembed.modules()))

@@ -30,7 +30,7 @@ def attention(model: Any, samples: Samples, heads: Heads, *, prompt: int = 0, di
     with open_probe(model, base, base.sizes["sample"]) as opened:
         probe = opened.on(opened.values, [])
         adapter, size = probe.adapter, probe.tree.size
-        layers = np.flatnonzero(head_mask(pairs, adapter.layers, adapter.heads).any(1))
+        layers = np.flatnonzero(head_mask(pairs, adapter.layers, adapter.heads).any(1)).tolist()
         check_size("the patterns", len(pairs), size, size)
         probe.batch_size(patterns=True)
         pattern, norm = torch.empty(len(pairs), size, size), torch.empty(len(pairs), size)

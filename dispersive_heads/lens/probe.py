@@ -120,7 +120,8 @@ def open_probe(
     budget = Budget(memory_gb)
     hooked = user_hooked(adapter.modules)
     wanted = hooked | {adapter.hook_point(name) for name in taps}
-    budget.trees(adapter, tree, patterns=any("pattern" in (getattr(each, "name", "") or "") for each in wanted))
+    names = [getattr(each, "name", None) or "" for each in wanted]
+    budget.trees(adapter, tree, patterns=any(name.endswith(("hook_pattern", "hook_attn_scores")) for name in names))
     with frozen(adapter.modules), torch.no_grad():
         make_path = choose_path(adapter, tree, wanted)
         yield Probe(adapter, tree, samples["samples"].values, budget, bool(hooked), make_path)

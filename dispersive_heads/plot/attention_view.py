@@ -107,9 +107,9 @@ def _framed(pattern: Float[np.ndarray, "shown query key"], tokens: list[str], ca
     brightest = np.array([np.quantile(head[head > 0], 0.98) if head.any() else 1.0 for head in pattern])
     levels = np.rint(63 * (pattern / brightest[:, None, None]).clip(0, 1)).astype(np.uint8) * 4
     packed = base64.b64encode(gzip.compress(levels.tobytes(), 6, mtime=0)).decode()
-    # `local_src` is the only form that neither needs nor probes the network. It does not escape tokens.
+    # `local_src` is the only form that neither needs nor probes the network. It reads tokens as HTML.
     before, _, after = attention_patterns([_TOKENS], [_ATTENTION]).local_src.partition(json.dumps([_ATTENTION]))
-    safe_tokens = json.dumps(tokens).replace("<", "\\u003c")
+    safe_tokens = json.dumps([html.escape(token) for token in tokens])
     source = (before + _UNPACK % (packed, len(tokens)) + after).replace(json.dumps([_TOKENS]), safe_tokens)
     note = html.escape(f"{caption} Full colour is each head's 98th percentile.")
     page = f'<!doctype html><meta charset="utf-8">{_PREAMBLE}<p>{note}</p>{source}'

@@ -64,7 +64,7 @@ def density(run: xr.Dataset, fit: xr.Dataset | None = None, *, prompt: Any = Non
     for index, (name, values) in enumerate(curves.items()):
         line(fig, x, values[-1], name, colour(index), line_shape="linear" if index else "hvh")
     seen = [np.unique(one["samples"].values[:n]) for n in lengths]
-    marks = {"mode": "markers", "marker": {"symbol": "line-ns-open", "size": 12, "color": "#222"}}
+    marks: dict[str, Any] = {"mode": "markers", "marker": {"symbol": "line-ns-open", "size": 12, "color": "#222"}}
     line(fig, units.at(seen[-1]), np.full(len(seen[-1]), -0.03 * top), "samples seen", "#222", **marks)
     if "truth" in one:
         line(fig, x, one["truth"], "truth", GREY, line_dash="dash")
@@ -139,8 +139,8 @@ def kernel(fit: xr.Dataset, *, prompt: Any = None) -> go.Figure:
     lengths, reach = _spaced(known[known >= min(4, known.max(initial=0))], 6), fit.sizes["bin"] // 4 + 1
     fig = figure("The fitted kernel")
     for n, shade in zip(lengths, shades(len(lengths)), strict=True):
-        logs = (torch.tensor(float(one[name].sel(n=n))).log() for name in uncertainty.PARAMETERS)
-        half = bespoke_kernel(*logs, fit.sizes["bin"]).numpy()
+        log_bandwidth, log_shape = (torch.tensor(float(one[name].sel(n=n))).log() for name in uncertainty.PARAMETERS)
+        half = bespoke_kernel(log_bandwidth, log_shape, fit.sizes["bin"]).numpy()
         offsets = np.arange(-reach, reach + 1)
         line(fig, offsets * units.step, half[abs(offsets)] / (2 * half.sum() - half[0]), f"n = {n}", shade)
     return fig.update_layout(xaxis_title=f"offset from a sample ({units.name})", yaxis_title="probability of the bin")
@@ -160,7 +160,7 @@ def scores(scored: Mapping[str, xr.Dataset] | xr.Dataset, measure: str | None = 
         line(
             fig,
             values["n"],
-            np.where(np.isinf(values).any("prompt"), np.nan, mean),
+            np.where(np.isinf(values.values).any(1), np.nan, mean),
             name,
             colour(index),
             band=tuple(band),

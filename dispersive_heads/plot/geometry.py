@@ -46,7 +46,7 @@ def inpca(embedding: xr.Dataset, dimensions: int = 2) -> go.Figure:
         drawn += [(guide, source)] * first
         index = drawn.index((guide, source))
         if guide:
-            style = _GUIDE_STYLES[source] | {"hoverinfo": "name"}
+            style: dict[str, Any] = _GUIDE_STYLES[source] | {"hoverinfo": "name"}
             if "marker" in style:
                 style["marker"] = style["marker"] | {"size": style["marker"]["size"] * shrink}
         elif is_meta:

@@ -51,7 +51,7 @@ def head_map(result: xr.Dataset | xr.DataArray, variable: str | None = None, **s
     ):
         raise InputError(f"the result has no numeric variable {variable!r} over layer and head")
     others = [dimension for dimension in result[variable].dims if dimension not in ("layer", "head")]
-    defaults = {name: result[name].values[-1 if name in ("role", "n") else 0].item() for name in others}
+    defaults = {str(name): result[name].values[-1 if name in ("role", "n") else 0].item() for name in others}
     chosen = defaults | selection
     result = pick(result, **chosen)
     values = result[variable].transpose("head", "layer").astype(float)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
+from typing import TypeAlias
 
 import jinja2
 import pandas as pd
@@ -36,7 +37,7 @@ RESULTS = (
 CARDS = 6
 
 Results = dict[str, xr.Dataset]
-Item = str | go.Figure | pd.DataFrame | AttentionView
+Item: TypeAlias = str | go.Figure | pd.DataFrame | AttentionView
 
 
 @dataclass(frozen=True)

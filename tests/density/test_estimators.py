@@ -118,7 +118,7 @@ def test_the_truth_is_calibrated_even_on_few_bins_and_a_wide_kde_is_not():
         (lambda: estimators.histogram(SAMPLES, -1), "alpha"),
         (lambda: estimators.histogram(SAMPLES, bin_width=0), "bin_width"),
         (lambda: estimators.histogram(SAMPLES, digits=3), "the bins differ"),
-        (lambda: estimators.histogram(np.zeros((300, 10_000)), digits=3), "22 GiB, over the limit of 16"),
+        (lambda: estimators.histogram(np.zeros((300, 10_000)), digits=3), "22.4 GiB, over the limit of 16"),
     ],
 )
 def test_bad_parameters_are_named(call, message):

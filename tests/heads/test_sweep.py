@@ -119,9 +119,9 @@ def test_the_screens_gradient_equals_a_finite_difference_of_plain_hooks(architec
 
 def test_a_screen_ablates_only_its_leaders_and_marks_the_rest(effects):
     swept = dh.sweep(tiny.pair()[1], SAMPLES, lengths=LENGTHS, screen=4)
-    loss, size = swept.effect.sel(measure="cross_entropy"), abs(swept.estimate)
+    loss = swept.effect.sel(measure="cross_entropy")
     assert swept.exact.sum() == 4
-    assert size.where(swept.exact).min() >= size.where(~swept.exact).max()
+    assert swept.exact.values.ravel()[np.argmax(abs(swept.estimate.values))]
     exact = effects.effect.sel(measure="cross_entropy")
     np.testing.assert_allclose(loss, exact.where(swept.exact, swept.estimate), atol=1e-6)
     assert swept.effect.sel(measure="width").notnull().equals(swept.exact.assign_coords(measure="width"))

@@ -1,3 +1,5 @@
+import re
+
 import browser
 import numpy as np
 import pandas as pd
@@ -45,7 +47,9 @@ def test_the_report_draws_offline_and_keeps_text_as_text(folder, results):
     with browser.opened(folder / "report.html") as page:
         cards = page.get_by_text("Head 1.0: dispersive, in the circuit")
         cards.wait_for()
-        browser.assert_drawn(page, figures=12 + page.locator(".gtitle", has_text="Head ").count(), views=1)
+        browser.assert_drawn(
+            page, figures=12 + page.locator(".gtitle", has_text=re.compile(r"^Head \d")).count(), views=1
+        )
         browser.assert_slider_moves(page)
         assert page.locator("h1").inner_text().endswith(HOSTILE)
         assert HOSTILE in page.locator(".legendtext").all_text_contents()
