@@ -12,7 +12,7 @@ from jaxtyping import Float
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.embedding import embed_points, embed_squared_distances
 from dispersive_heads.density.guides import gaussian_submanifold, geodesic
-from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.density.samples import trajectory_variables
 from dispersive_heads.errors import InputError, finite_number, one_of
 
 Trajectories = Mapping[str, xr.Dataset] | xr.Dataset
@@ -29,13 +29,25 @@ class _Points(NamedTuple):
     n: np.ndarray | int = -1
 
 
-def named_trajectories(trajectories: Trajectories) -> dict[str, xr.Dataset]:
+class _Run(NamedTuple):
+    """A checked trajectory as bare arrays: making a Dataset of each would take longer than the embedding."""
+
+    prompts: np.ndarray
+    lengths: np.ndarray
+    pdf: Float[np.ndarray, "prompt n bin"]
+    truth: Float[np.ndarray, "prompt bin"] | None
+
+
+def _named_runs(trajectories: Trajectories) -> dict[str, _Run]:
     given = {"trajectory": trajectories} if isinstance(trajectories, xr.Dataset) else trajectories
     if not isinstance(given, Mapping) or not given:
         raise InputError("expected trajectories by name, such as {'model': run, 'kde': kde}")
-    named = {str(name): as_single_trajectory(run, repr(name)) for name, run in given.items()}
-    if len({run.sizes["bin"] for run in named.values()}) > 1:
-        raise InputError("the bins differ: " + ", ".join(f"{run.sizes['bin']} for {n!r}" for n, run in named.items()))
+    named = {}
+    for name, run in given.items():
+        parts = trajectory_variables(run, repr(name))
+        named[str(name)] = _Run(parts["prompt"], parts["n"], parts["pdf"][1], parts.get("truth", (None, None))[1])
+    if len({run.pdf.shape[-1] for run in named.values()}) > 1:
+        raise InputError("the bins differ: " + ", ".join(f"{run.pdf.shape[-1]} for {n!r}" for n, run in named.items()))
     return named
 
 
@@ -54,11 +66,11 @@ def inpca(
         floor: Bhattacharyya and KL can be infinite at empty bins, so for them every bin is first raised to this.
     """
     one_of("distance", distance, DISTANCES)
-    named = named_trajectories(trajectories)
+    named = _named_runs(trajectories)
     groups = [
-        _Points(name, pdf, prompt, run["n"].values)
+        _Points(name, pdf, prompt, run.lengths)
         for name, run in named.items()
-        for prompt, pdf in zip(run["prompt"].values, run["pdf"].values, strict=True)
+        for prompt, pdf in zip(run.prompts, run.pdf, strict=True)
     ]
     inputs = sum(len(group.pdf) for group in groups)
     if guides:
@@ -77,10 +89,10 @@ def inpca(
     ).assign_attrs(distance=distance)
 
 
-def _guides(named: dict[str, xr.Dataset]) -> Iterator[_Points]:
+def _guides(named: dict[str, _Run]) -> Iterator[_Points]:
     truths: dict[bytes, tuple] = {}
-    for run in (run for run in named.values() if "truth" in run):
-        for prompt, truth in zip(run["prompt"].values, run["truth"].values, strict=True):
+    for run in named.values():
+        for prompt, truth in zip(run.prompts, () if run.truth is None else run.truth, strict=False):
             truths.setdefault(truth.round(10).tobytes(), (prompt, truth))
     for index, (prompt, truth) in enumerate(truths.values()):
         if index == 0:
@@ -111,16 +123,16 @@ def meta_inpca(trajectories: Mapping[str, xr.Dataset]) -> xr.Dataset:
     That is the Hellinger distance summed over the lengths from 1 that all of them have, averaged over the prompts.
     It is not Euclidean, so `imaginary` components occur.
     """
-    named = named_trajectories(trajectories)
+    named = _named_runs(trajectories)
     if len(named) < 2:
         raise InputError("meta_inpca needs at least two trajectories")
-    if len({run.sizes["prompt"] for run in named.values()}) > 1:
-        counts = ", ".join(f"{run.sizes['prompt']} for {name!r}" for name, run in named.items())
+    if len({len(run.prompts) for run in named.values()}) > 1:
+        counts = ", ".join(f"{len(run.prompts)} for {name!r}" for name, run in named.items())
         raise InputError(f"the numbers of prompts differ: {counts}")
-    shared = np.setdiff1d(reduce(np.intersect1d, (run["n"].values for run in named.values())), [0])
+    shared = np.setdiff1d(reduce(np.intersect1d, (run.lengths for run in named.values())), [0])
     if not len(shared):
         raise InputError("the trajectories share no length above 0")
-    pdfs = [run["pdf"].sel(n=shared).values for run in named.values()]
+    pdfs = [run.pdf[:, np.intersect1d(run.lengths, shared, return_indices=True)[1]] for run in named.values()]
     distance = np.zeros((len(pdfs), len(pdfs)))
     for first, second in combinations(range(len(pdfs)), 2):
         distance[first, second] = distance[second, first] = hellinger(pdfs[first], pdfs[second]).sum(1).mean()

@@ -10,7 +10,7 @@ from dispersive_heads.density import accounts as families
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.fit import at_parameters, fit_account
 from dispersive_heads.density.intervals import known_mean, mean_interval, with_interval
-from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.density.samples import as_trajectory
 from dispersive_heads.density.solver import Account
 from dispersive_heads.errors import one_of
 
@@ -33,7 +33,7 @@ def compare_accounts(
     each length with the parameters fitted at the length before. `advantage[account]` is the kernel's mean residual
     less the account's, with its interval across prompts; `carried_advantage` is the same for the carried residual.
     """
-    run = as_single_trajectory(run, "the trajectory").sortby("n")
+    run = as_trajectory(run, "the trajectory").sortby("n")
     asked = [accounts] if isinstance(accounts, str) else accounts
     names = list(dict.fromkeys(["kernel", *(one_of("an account", name, ACCOUNTS) for name in asked)]))
     fits, carried, sizes = [], [], []

@@ -75,20 +75,30 @@ def as_probabilities(name: str, values: Any) -> Float[np.ndarray, "... bin"]:
 
 def as_samples(samples: Samples, truth: ArrayLike | None = None, digits: int | None = None) -> xr.Dataset:
     """The standard form: `samples[prompt, sample]`, a `bin` coordinate and, if known, `truth[prompt, bin]`."""
-    sizes = {} if digits is None else {f"digits={digits}": bins_for(digits)}
-    labels, attrs = None, {}
     if isinstance(samples, xr.DataArray) and set(samples.dims) <= {"prompt", "sample"}:
         samples = samples.to_dataset(name="samples")
+    known = samples.attrs if isinstance(samples, xr.Dataset) else {}
+    attrs = {key: known[key] for key in ("target", "seed", "value_range") if key in known}
+    return xr.Dataset(_sample_variables(samples, truth, digits), attrs=attrs)
+
+
+def _sample_variables(samples: Samples, truth: ArrayLike | None, digits: int | None) -> dict[str, Any]:
+    sizes = {} if digits is None else {f"digits={digits}": bins_for(digits)}
+    labels = None
     if isinstance(samples, xr.Dataset):
-        source = with_dimension(require_result(samples, "samples, from a target or read_samples", "samples"), "prompt")
-        _check_whole_axes(source)
+        require_result(samples, "samples, from a target or read_samples", "samples")
+        source = with_dimension(samples, "prompt")
+        variables = source.variables
+        if "sample" not in variables["samples"].dims:
+            raise InputError("samples has no 'sample' dimension")
+        if not _counts_up(source, "bin"):
+            raise InputError("the bins are cut or reordered; pass the whole density")
         if "bin" in source.sizes:
             sizes["the samples"] = source.sizes["bin"]
-        if truth is None and "truth" in source:
-            truth = source["truth"].transpose(..., "bin").values
-        labels = source["prompt"].values if "prompt" in source.coords else None
-        attrs = {key: source.attrs[key] for key in ("target", "seed", "value_range") if key in source.attrs}
-        samples = source["samples"].transpose(..., "sample").values
+        if truth is None and "truth" in variables:
+            truth = variables["truth"].transpose(..., "bin").values
+        labels = variables["prompt"].values if "prompt" in variables else None
+        samples = variables["samples"].transpose(..., "sample").values
 
     density = None if truth is None else as_probabilities("truth", truth)
     if density is not None:
@@ -98,27 +108,22 @@ def as_samples(samples: Samples, truth: ArrayLike | None = None, digits: int | N
     bins = next(iter(sizes.values()), 100)
     values = _bin_numbers(samples, bins_for(digits_for(bins)))
 
-    result = xr.Dataset(
-        {"samples": (("prompt", "sample"), values)},
-        coords={
-            "prompt": np.arange(len(values)) if labels is None else labels,
-            "sample": np.arange(values.shape[1]),
-            "bin": np.arange(bins),
-        },
-        attrs=attrs,
-    )
+    checked: dict[str, Any] = {
+        "samples": (("prompt", "sample"), values),
+        "prompt": np.arange(len(values)) if labels is None else labels,
+        "sample": np.arange(values.shape[1]),
+        "bin": np.arange(bins),
+    }
     if density is not None:
         if density.shape[:-1] not in ((), (1,), (len(values),)):
             raise InputError(f"truth has shape {density.shape}, but there are {len(values)} prompts")
-        result["truth"] = ("prompt", "bin"), np.broadcast_to(density, (len(values), bins)).copy()
-    return result
+        checked["truth"] = ("prompt", "bin"), np.broadcast_to(density, (len(values), bins)).copy()
+    return checked
 
 
-def _check_whole_axes(source: xr.Dataset) -> None:
-    if "sample" not in source["samples"].dims:
-        raise InputError("samples has no 'sample' dimension")
-    if "bin" in source.coords and not np.array_equal(source["bin"], np.arange(source["bin"].size)):
-        raise InputError("the bins are cut or reordered; pass the whole density")
+def _counts_up(result: xr.Dataset, name: str) -> bool:
+    labels = result.variables.get(name)
+    return labels is None or np.array_equal(labels.values, np.arange(labels.size))
 
 
 def _bin_numbers(samples: ArrayLike, bins: int) -> Int[np.ndarray, "prompt sample"]:
@@ -163,31 +168,34 @@ def with_dimension(result: xr.Dataset, name: str) -> xr.Dataset:
     return result.expand_dims(name).assign({key: value.drop_vars(name) for key, value in shared.items()})
 
 
-def as_trajectory(result: xr.Dataset) -> xr.Dataset:
-    """A checked trajectory with `pdf[..., prompt, n, bin]`, from any result that holds densities and their samples.
+def trajectory_variables(result: xr.Dataset, single: str | None = None) -> dict[str, Any]:
+    """The checked parts of any result that holds densities and their samples, with `pdf[..., prompt, n, bin]`.
 
-    A density that is NaN throughout stays so: it is a cell that a sweep left out.
+    A density that is NaN throughout is a cell that a sweep left out. Given a name as `single`, those are refused, and
+    so is any dimension beyond prompt and n.
     """
     result = with_dimension(with_dimension(require_result(result, TRAJECTORY, "pdf", "samples", "n"), "prompt"), "n")
-    base = as_samples(result)
-    if "sample" in result.coords and not np.array_equal(result["sample"], base["sample"]):
+    checked, variables = _sample_variables(result, None, None), result.variables
+    if not _counts_up(result, "sample"):
         raise InputError("the samples are cut or reordered, so they are no longer those behind the densities")
-    as_lengths(result["n"].values, base.sizes["sample"])
-    pdf = result["pdf"].transpose(..., "prompt", "n", "bin")
-    base.attrs = dict(result.attrs)
-    values, present = np.full(pdf.shape, np.nan), ~np.isnan(pdf.values).all(-1)
-    values[present] = as_probabilities("pdf", pdf.values[present])
-    return base.assign(pdf=pdf.copy(data=values))
+    as_lengths(variables["n"].values, len(checked["sample"]))
+    pdf = variables["pdf"].transpose(..., "prompt", "n", "bin")
+    present = ~np.isnan(pdf.values).all(-1)
+    if single and pdf.ndim > 3:
+        raise InputError(f"{single} has the extra dimension {pdf.dims[0]!r}; select one cell with .sel")
+    if present.all():
+        values = as_probabilities("pdf", pdf.values)
+    elif single:
+        raise InputError(f"{single} has densities that are NaN")
+    else:
+        values = np.full(pdf.shape, np.nan)
+        values[present] = as_probabilities("pdf", pdf.values[present])
+    labels = {str(name): variables[name].values for name in pdf.dims if name in variables}
+    return labels | checked | {"pdf": (pdf.dims, values)}
 
 
-def as_single_trajectory(result: xr.Dataset, name: str) -> xr.Dataset:
-    """The same, with no dimension beyond prompt and n, and no density missing."""
-    run = as_trajectory(result)
-    if run["pdf"].ndim > 3:
-        raise InputError(f"{name} has the extra dimension {run['pdf'].dims[0]!r}; select one cell with .sel")
-    if run["pdf"].isnull().any():
-        raise InputError(f"{name} has densities that are NaN")
-    return run
+def as_trajectory(result: xr.Dataset, single: str | None = None) -> xr.Dataset:
+    return xr.Dataset(trajectory_variables(result, single), attrs=result.attrs)
 
 
 def with_pdf(base: xr.Dataset, lengths: Int[np.ndarray, "n"], pdf: Float[np.ndarray, "prompt n bin"]) -> xr.Dataset:

@@ -5,7 +5,7 @@ import xarray as xr
 from scipy import stats
 
 from dispersive_heads.density import distances, guides
-from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.density.samples import as_trajectory
 from dispersive_heads.errors import whole_number
 
 
@@ -19,7 +19,7 @@ def score(run: xr.Dataset, *, seed: int = 0) -> xr.Dataset:
     With a truth: `hellinger`, `kl` (from the truth), `squared_error`, and the Hellinger `geodesic_distance` and
     `gaussian_distance` to the two guide curves.
     """
-    run = as_single_trajectory(run, "the trajectory")
+    run = as_trajectory(run, "the trajectory")
     pdf, samples, lengths = run["pdf"].values, run["samples"].values, run["n"].values
     following = samples[:, np.minimum(lengths, samples.shape[1] - 1), None]
     has_next = np.where(lengths < samples.shape[1], 1, np.nan)

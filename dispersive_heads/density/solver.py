@@ -18,7 +18,10 @@ from dispersive_heads.density.kernel import normalised
 STARTS = 4
 # A grid optimum this far behind the best, in Hellinger distance, has not been seen to overtake it.
 START_MARGIN = 0.05
-MAX_STEPS = 300
+MAX_STEPS = 150
+# A start stops when it comes this near to a better one, or when a step promises this small a share of its loss.
+SAME_BASIN = 0.05
+CONVERGED = 1e-10
 DIFFERENCE_STEP = 1e-6
 CHUNK_ELEMENTS = 2**22
 
@@ -103,7 +106,7 @@ def _best_refined(
     context, cell, start = (distance <= distance[..., :1] + START_MARGIN).nonzero(as_tuple=True)
     ends, losses = starts.clone(), torch.full_like(distance, torch.inf, dtype=roots.dtype)
     ends[context, cell, start], losses[context, cell, start] = _refine(
-        account, summary[context], roots[context, cell], starts[context, cell, start]
+        account, summary[context], roots[context, cell], starts[context, cell, start], context * roots.shape[1] + cell
     )
     return ends.take_along_dim(losses.argmin(-1)[..., None, None], dim=2)[:, :, 0]
 
@@ -123,6 +126,7 @@ def _refine(
     summary: Float[Tensor, "problem ..."],
     target: Float[Tensor, "problem bin"],
     point: Float[Tensor, "problem parameter"],
+    density: Int[Tensor, "problem"],
 ) -> tuple[Float[Tensor, "problem parameter"], Float[Tensor, "problem"]]:
     lower, upper = account.bounds(point)
     identity = torch.eye(point.shape[-1], dtype=point.dtype, device=point.device)
@@ -136,17 +140,22 @@ def _refine(
     state = products(point)
     ends, losses = point.clone(), state[:, 0, 0].clone()
     active = torch.arange(len(point), device=point.device)
-    damping = torch.full_like(losses, 1e-3)
+    damping, stride = torch.full_like(losses, 1e-3), torch.ones_like(losses)
     done = torch.zeros_like(losses, dtype=torch.bool)
+    # A density's starts are adjacent, so these are each start's rivals, or itself where it has fewer.
+    rivals = (active[:, None] + torch.arange(1 - STARTS, STARTS, device=point.device)).clamp(0, len(point) - 1)
+    rivals = torch.where(density[rivals] == density[:, None], rivals, active[:, None])
     for _ in range(MAX_STEPS):
         loss, gradient, curvature = state[:, 0, 0], state[:, 1:, 0], state[:, 1:, 1:]
         free = ~(((point <= lower) & (gradient > 0)) | ((point >= upper) & (gradient < 0)))
         ridge = damping * curvature.diagonal(dim1=1, dim2=2).mean(-1) + 1e-14
         system = curvature * (free[:, None] & free[:, :, None]) + ridge[:, None, None] * identity
-        step = torch.linalg.solve_ex(system, -gradient * free).result
+        step = stride[:, None] * torch.linalg.solve_ex(system, -gradient * free).result
         step = step / step.abs().amax(-1, keepdim=True).clamp(min=1)
         promised = -(step * gradient).sum(-1)
-        done |= ~(promised > 1e-11 * loss + 1e-20)
+        others = rivals[active]
+        following = (losses[others] < loss[:, None]) & ((ends[others] - point[:, None]).abs().amax(-1) < SAME_BASIN)
+        done |= ~(promised > CONVERGED * loss + 1e-20) | following.any(-1)
 
         trial = (point + step).clamp(lower, upper)
         trial_state = products(trial)
@@ -155,6 +164,9 @@ def _refine(
         point = torch.where(better[:, None], trial, point)
         state = torch.where(better[:, None, None], trial_state, state)
         damping = torch.where(gained > promised / 4, damping / 5, damping * 4).clamp(min=1e-9)
+        # Where the residual is large, Gauss-Newton overrates the curvature and crawls: lengthen steps that gain nearly
+        # as much as a straight slope would.
+        stride = torch.where(gained > 1.5 * promised, 2 * stride, torch.where(gained > promised / 2, stride, 1.0))
 
         ends[active], losses[active] = point, state[:, 0, 0]
         finished = int(done.sum())
@@ -162,7 +174,7 @@ def _refine(
             break
         if finished > len(done) // 3:  # copying the summaries costs about as much as a step
             keep = ~done
-            active, summary, target, point, state, damping, done = (
-                each[keep] for each in (active, summary, target, point, state, damping, done)
+            active, summary, target, point, state, damping, stride, done = (
+                each[keep] for each in (active, summary, target, point, state, damping, stride, done)
             )
     return ends, losses.nan_to_num(torch.inf)

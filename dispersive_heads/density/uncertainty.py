@@ -9,7 +9,7 @@ from torch import Tensor
 from dispersive_heads.density.accounts import kernel_account
 from dispersive_heads.density.fit import at_parameters
 from dispersive_heads.density.intervals import CONFIDENCE, mean_interval, with_interval
-from dispersive_heads.density.samples import as_single_trajectory, with_dimension
+from dispersive_heads.density.samples import as_trajectory, with_dimension
 from dispersive_heads.density.solver import linearise
 from dispersive_heads.errors import InputError, finite_number, require_result, whole_number
 
@@ -33,7 +33,7 @@ def fisher_intervals(fit: xr.Dataset, effective_samples: float) -> xr.Dataset:
     how prompts differ; `schedule` gives that. A fit on a bound gets NaN.
     """
     fit, draws = as_fit(fit), finite_number("effective_samples", effective_samples, positive=True)
-    run, point = as_single_trajectory(fit, "the fit"), np.log(np.stack([fit[name].values for name in PARAMETERS], -1))
+    run, point = as_trajectory(fit, "the fit"), np.log(np.stack([fit[name].values for name in PARAMETERS], -1))
     account = kernel_account(run.sizes["bin"])
 
     def information(summary: Tensor, at: Tensor) -> Float[Tensor, "cell 2 2"]:

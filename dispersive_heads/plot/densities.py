@@ -10,7 +10,7 @@ from scipy import stats
 
 from dispersive_heads.density import uncertainty
 from dispersive_heads.density.intervals import mean_interval
-from dispersive_heads.density.samples import as_single_trajectory
+from dispersive_heads.density.samples import as_trajectory
 from dispersive_heads.errors import InputError, require_result
 from dispersive_heads.plot.style import (
     GREY,
@@ -48,13 +48,13 @@ def _spaced(lengths: np.ndarray, count: int) -> np.ndarray:
 
 def density(run: xr.Dataset, fit: xr.Dataset | None = None, *, prompt: Any = None) -> go.Figure:
     """One prompt's density, with a slider over n, beside the truth, the fitted KDE and the samples seen."""
-    run = as_single_trajectory(run, "the trajectory")
+    run = as_trajectory(run, "the trajectory")
     prompt = run["prompt"].values[0].item() if prompt is None else prompt
     one, units = pick(run, prompt=prompt), Units.of(run)
     lengths, x = _spaced(run["n"].values, SLIDER_STEPS), units.at(run["bin"])
     curves = {"prediction": one["pdf"].sel(n=lengths).values}
     if fit is not None:
-        fitted = pick(as_single_trajectory(uncertainty.as_fit(fit), "the fit"), prompt=prompt)
+        fitted = pick(as_trajectory(uncertainty.as_fit(fit), "the fit"), prompt=prompt)
         if not np.array_equal(fitted["samples"], one["samples"]) or not np.isin(lengths, fitted["n"]).all():
             raise InputError("the fit is not of this trajectory: its samples or lengths differ")
         curves["fitted KDE"] = np.where(lengths[:, None] > 0, fitted["pdf"].sel(n=lengths).values, np.nan)
