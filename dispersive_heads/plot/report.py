@@ -35,6 +35,10 @@ RESULTS = (
     "attention",
 )
 CARDS = 6
+_DOSE_CAUTION = (
+    "Ablation also takes away what a head knows of the density's centre, which widens the fit too; the location and "
+    "spread shares in the circuit's table tell the two apart."
+)
 
 Results = dict[str, xr.Dataset]
 Item: TypeAlias = str | go.Figure | pd.DataFrame | AttentionView
@@ -122,7 +126,7 @@ def _head_sections(results: Results) -> Iterator[Section]:
         yield Section("The leading heads", cards)
     if controls is not None and controls["group_size"].any():
         yield Section(
-            "Do they set the kernel?", [sentences.about_dose(controls), plot.dose(controls), plot.impulse(controls)]
+            "Do they set the kernel?", [f"{sentences.about_dose(controls)} {_DOSE_CAUTION}", plot.dose(controls), plot.impulse(controls)]
         )
     if "correlation" in results:
         correlation = results["correlation"]
