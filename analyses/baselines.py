@@ -30,7 +30,7 @@ def cached_forwards(model, prompt, n, cache):
     last = []
     for digit in prompt.digits:
         last.append(model(digit.view(1, 1), past_key_values=cache).logits[0, -1])
-        cache.crop(1 + 3 * n)
+        cache.crop(-1)
     return prompt.density(first, torch.stack(last))
 
 

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dispersive_heads.density.kernel import bespoke_kernel, neighbour_counts, normalised
+from dispersive_heads.density.kernel import bespoke_kernel, normalised, smooth
 from dispersive_heads.density.solver import Account
 
 
@@ -26,8 +26,8 @@ def kernel_account(bins: int) -> Account:
     """The bespoke KDE, with parameters log bandwidth and log shape."""
     return Account(
         axes=(log_axis(0.1, 10 * bins, 61), log_axis(0.1, 10, 13)),
-        summarise=lambda samples, lengths: neighbour_counts(seen_counts(samples, lengths, bins)),
-        weights=lambda neighbours, at: bespoke_kernel(at[..., 0], at[..., 1], bins) @ neighbours,
+        summarise=lambda samples, lengths: seen_counts(samples, lengths, bins),
+        weights=lambda counts, at: smooth(counts, bespoke_kernel(at[..., 0], at[..., 1], bins)),
     )
 
 
@@ -41,7 +41,7 @@ def _kernel_with(bins: int, axis: Float[Tensor, "point"], reshape: Callable[[Ten
     return Account(
         axes=(log_axis(0.1, 10 * bins, 25), log_axis(0.1, 10, 9), axis),
         summarise=kernel.summarise,
-        weights=lambda neighbours, at: reshape(normalised(kernel.weights(neighbours, at)), at[..., 2:]),
+        weights=lambda counts, at: reshape(normalised(kernel.weights(counts, at)), at[..., 2:]),
     )
 
 
@@ -61,12 +61,11 @@ def recency_account(bins: int) -> Account:
     def summarise(samples: Int[Tensor, "context sample"], lengths: Int[Tensor, "context"]) -> Tensor:
         octaves = range(samples.shape[1].bit_length() + 1)
         at_least = torch.stack([seen_counts(samples, lengths + 1 - 2**octave, bins) for octave in octaves], dim=1)
-        return neighbour_counts(at_least[:, :-1] - at_least[:, 1:])
+        return at_least[:, :-1] - at_least[:, 1:]
 
-    def weights(neighbours: Float[Tensor, "context octave distance bin"], at: Tensor) -> Tensor:
-        by_age = 2 ** (-at[..., 2:] * torch.arange(neighbours.shape[1], device=at.device))
-        kernels = by_age[..., None] * bespoke_kernel(at[..., 0], at[..., 1], bins)[..., None, :]
-        return kernels.flatten(-2) @ neighbours.flatten(1, 2)
+    def weights(counts: Float[Tensor, "context octave bin"], at: Tensor) -> Tensor:
+        by_age = 2 ** (-at[..., 2:] * torch.arange(counts.shape[1], device=at.device))
+        return (by_age[..., None] * smooth(counts, bespoke_kernel(at[..., 0], at[..., 1], bins))).sum(-2)
 
     return Account((log_axis(0.1, 10 * bins, 25), log_axis(0.1, 10, 9), linear_axis(-1, 3, 5)), summarise, weights)
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 from torch import Tensor
 
-from dispersive_heads.density.kernel import bespoke_kernel, neighbour_counts, normalised
+from dispersive_heads.density.kernel import bespoke_kernel, normalised, smooth
 from dispersive_heads.density.samples import Lengths, Samples, as_lengths, as_samples, bin_counts, with_pdf
 from dispersive_heads.errors import InputError, finite_number, one_of, whole_number
 
@@ -62,10 +62,10 @@ def kde(
     bandwidths, pdf = np.full(counts.shape[:2], np.nan), np.full(counts.shape, 1 / bins)
     bandwidths[:, seen] = _bandwidths(bandwidth, kernel, base, chosen[seen], counts[:, seen])
 
-    at_once = max(1, 2**21 // bins**2)
+    at_once = max(1, 2**16 // bins)
     rows, widths = torch.tensor(counts[:, seen].reshape(-1, bins)), torch.tensor(bandwidths[:, seen].ravel())
     smoothed = [
-        normalised(_kernel(kernel, width, bins)[:, None] @ neighbour_counts(row))[:, 0]
+        normalised(smooth(row, _kernel(kernel, width, bins)[:, None]))[:, 0]
         for row, width in zip(rows.split(at_once), widths.split(at_once), strict=True)
     ]
     pdf[:, seen] = torch.cat(smoothed).view(len(pdf), int(seen.sum()), bins)

@@ -2,6 +2,7 @@
 
 import math
 
+import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -26,16 +27,24 @@ def kernel_width(kernel: Float[Tensor, "*batch distance"]) -> Float[Tensor, "*ba
     return 2 * (kernel @ distance) / (2 * kernel.sum(-1) - kernel[..., 0])
 
 
-def neighbour_counts(counts: Float[Tensor, "*batch bin"]) -> Float[Tensor, "*batch distance bin"]:
-    """How many samples lie at each distance from each bin, so that `kernel @ neighbour_counts` is the KDE.
+def smooth(
+    counts: Float[Tensor, "context *stack bin"], kernels: Float[Tensor, "#context kernel distance"]
+) -> Float[Tensor, "context kernel *stack bin"]:
+    """The counts convolved with each symmetric kernel: an unnormalised KDE.
 
-    A sum of non-negative terms keeps the far tails, which a Fourier convolution would drown in rounding.
+    A sum of non-negative terms keeps the far tails, which a Fourier convolution would drown in rounding. A bin is a
+    block and a place in it: the kernel is shifted once per block and the counts once per place, so that neither grows
+    to a bin-by-bin matrix.
     """
     bins = counts.shape[-1]
-    shifted = torch.nn.functional.pad(counts, (bins - 1, bins - 1)).unfold(-1, bins, 1)
-    neighbours = shifted[..., :bins, :].flip(-2).contiguous()
-    neighbours[..., 1:, :] += shifted[..., bins:, :]
-    return neighbours
+    block = max(size for size in range(1, math.isqrt(bins) + 1) if bins % size == 0)
+    occupied = counts.flatten(0, -2).sum(0).nonzero()
+    first, stop = (int(occupied[0]), int(occupied[-1]) + 1) if len(occupied) else (0, 1)
+    by_place = torch.nn.functional.pad(counts[..., first:stop], (block - 1, block - 1)).unfold(-1, block, 1)
+    two_sided = torch.cat([kernels[..., 1:].flip(-1), kernels], dim=-1)
+    by_block = two_sided[..., first : stop + bins - 1].unfold(-1, by_place.shape[-2], block).flip(-2)
+    pattern = "context kernel block shift, context ... shift place -> context kernel ... block place"
+    return einops.einsum(by_block.contiguous(), by_place.contiguous(), pattern).flatten(-2)
 
 
 def normalised(weights: Float[Tensor, "*batch bin"]) -> Float[Tensor, "*batch bin"]:

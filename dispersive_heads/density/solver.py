@@ -23,7 +23,9 @@ MAX_STEPS = 150
 SAME_BASIN = 0.05
 CONVERGED = 1e-10
 DIFFERENCE_STEP = 1e-6
-CHUNK_ELEMENTS = 2**22
+# Elements in the summaries that are refined together, and in the candidates that are scored together.
+REFINED_AT_ONCE = 2**16
+SCORED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def solve(
     """The best parameters for each density, and the densities that they give."""
     contexts, cells, _ = pdf.shape
     parameters, fitted = pdf.new_empty(contexts, cells, len(account.axes)), torch.empty_like(pdf)
-    at_once = max(4, CHUNK_ELEMENTS // account.summarise(samples[:1], lengths[:1]).numel())
+    at_once = max(4, REFINED_AT_ONCE // account.summarise(samples[:1], lengths[:1]).numel())
     contexts_at_once = max(1, at_once // cells)
     for first in range(0, contexts, contexts_at_once):
         chunk = slice(first, first + contexts_at_once)
@@ -79,7 +81,7 @@ def _grid_optima(
     account: Account, summary: Float[Tensor, "context ..."], roots: Float[Tensor, "context cell bin"]
 ) -> tuple[Float[Tensor, "context cell start parameter"], Float[Tensor, "context cell start"]]:
     grid = torch.cartesian_prod(*account.axes).reshape(-1, len(account.axes)).to(roots)
-    at_once = max(1, CHUNK_ELEMENTS // (2 * len(grid) * roots.shape[-1]))
+    at_once = max(4, SCORED_AT_ONCE // (len(grid) * roots.shape[-1]))
     overlaps = []
     for summaries, targets in zip(summary.float().split(at_once), roots.float().split(at_once), strict=True):
         weights = account.weights(summaries, grid[None].float())
@@ -141,7 +143,6 @@ def _refine(
     ends, losses = point.clone(), state[:, 0, 0].clone()
     active = torch.arange(len(point), device=point.device)
     damping, stride = torch.full_like(losses, 1e-3), torch.ones_like(losses)
-    done = torch.zeros_like(losses, dtype=torch.bool)
     # A density's starts are adjacent, so these are each start's rivals, or itself where it has fewer.
     rivals = (active[:, None] + torch.arange(1 - STARTS, STARTS, device=point.device)).clamp(0, len(point) - 1)
     rivals = torch.where(density[rivals] == density[:, None], rivals, active[:, None])
@@ -155,12 +156,18 @@ def _refine(
         promised = -(step * gradient).sum(-1)
         others = rivals[active]
         following = (losses[others] < loss[:, None]) & ((ends[others] - point[:, None]).abs().amax(-1) < SAME_BASIN)
-        done |= ~(promised > CONVERGED * loss + 1e-20) | following.any(-1)
+        going = ((promised > CONVERGED * loss + 1e-20) & ~following.any(-1)).nonzero()[:, 0]
+        if not len(going):
+            break
+        if len(going) < len(active):
+            active, summary, target, point, state, damping, stride, step, promised = (
+                each[going] for each in (active, summary, target, point, state, damping, stride, step, promised)
+            )
 
         trial = (point + step).clamp(lower, upper)
         trial_state = products(trial)
-        gained = loss - trial_state[:, 0, 0]
-        better = (gained > 0) & ~done
+        gained = state[:, 0, 0] - trial_state[:, 0, 0]
+        better = gained > 0
         point = torch.where(better[:, None], trial, point)
         state = torch.where(better[:, None, None], trial_state, state)
         damping = torch.where(gained > promised / 4, damping / 5, damping * 4).clamp(min=1e-9)
@@ -169,12 +176,4 @@ def _refine(
         stride = torch.where(gained > 1.5 * promised, 2 * stride, torch.where(gained > promised / 2, stride, 1.0))
 
         ends[active], losses[active] = point, state[:, 0, 0]
-        finished = int(done.sum())
-        if finished == len(done):
-            break
-        if finished > len(done) // 3:  # copying the summaries costs about as much as a step
-            keep = ~done
-            active, summary, target, point, state, damping, stride, done = (
-                each[keep] for each in (active, summary, target, point, state, damping, stride, done)
-            )
     return ends, losses.nan_to_num(torch.inf)
