@@ -13,6 +13,7 @@ from dispersive_heads.lens.tree import Tree
 
 # Past these sizes a batch gains nothing: on a CPU it falls out of the cache, and an accelerator is saturated.
 CPU_BATCH_ROWS = 1536
+CPU_GRADIENT_ROWS = 576
 ACCELERATOR_BATCH_ROWS = 65536
 
 
@@ -33,7 +34,8 @@ class Budget:
                 f"{free / 2**30:,.1f} GiB are free; ask for fewer lengths at a time"
             )
         allowed = free / 2 if self.cap_gb is None else min(free, self.cap_gb * 2**30)
-        rows = CPU_BATCH_ROWS if adapter.device.type == "cpu" else ACCELERATOR_BATCH_ROWS
+        cpu_rows = CPU_GRADIENT_ROWS if gradients else CPU_BATCH_ROWS
+        rows = cpu_rows if adapter.device.type == "cpu" else ACCELERATOR_BATCH_ROWS
         return max(1, min(int(allowed // needed), rows // tree.size))
 
     @staticmethod
