@@ -35,7 +35,7 @@ def parser(description, several=False):
 
 def options(description, several=False):
     made = parser(description, several)
-    made.add_argument("--prompts", type=int, default=3)
+    made.add_argument("--prompts", type=int, default=8)
     made.add_argument("--samples", type=int, default=200)
     return made.parse_args()
 

@@ -124,7 +124,7 @@ def schedule(fits: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:
         shown = np.concatenate(drawn)
         limits = np.log10([np.nanmin(shown) / 1.8, np.nanmax(shown) * 1.8])
         fig.update_yaxes(log_axis(10**limits), range=limits, col=col)
-    return fig.update_xaxes(log_axis(n), title=N_TITLE, tickangle=0)
+    return fig.update_xaxes(log_axis(n, narrow=True), title=N_TITLE, tickangle=0)
 
 
 def kernel(fit: xr.Dataset, *, prompt: Any = None) -> go.Figure:
@@ -165,7 +165,8 @@ def scores(scored: Mapping[str, xr.Dataset] | xr.Dataset, measure: str | None = 
             colour(index),
             band=tuple(band),
         )
-    return fig.update_layout(xaxis={"title": N_TITLE} | log_axis(values["n"]), yaxis_title=SCORE_TITLES[measure])
+    yaxis = {"title": SCORE_TITLES[measure], "rangemode": "normal" if measure == "log_likelihood" else "nonnegative"}
+    return fig.update_layout(xaxis={"title": N_TITLE} | log_axis(values["n"]), yaxis=yaxis)
 
 
 def calibration(scored: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:

@@ -126,7 +126,8 @@ def _head_sections(results: Results) -> Iterator[Section]:
         yield Section("The leading heads", cards)
     if controls is not None and controls["group_size"].any():
         yield Section(
-            "Do they set the kernel?", [f"{sentences.about_dose(controls)} {_DOSE_CAUTION}", plot.dose(controls), plot.impulse(controls)]
+            "Do they set the kernel?",
+            [f"{sentences.about_dose(controls)} {_DOSE_CAUTION}", plot.dose(controls), plot.impulse(controls)],
         )
     if "correlation" in results:
         correlation = results["correlation"]

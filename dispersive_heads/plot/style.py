@@ -91,11 +91,11 @@ def interval(result: xr.Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
     return result[f"{name}_low"].values, result[f"{name}_high"].values
 
 
-def log_axis(values: Any) -> dict[str, Any]:
-    """Ticks at 1, 2 and 5, or only at powers of ten over a wide range, written in full."""
+def log_axis(values: Any, *, narrow: bool = False) -> dict[str, Any]:
+    """Ticks at 1, 2 and 5, or only at powers of ten over a wide range or in a narrow panel, written in full."""
     known = np.asarray(values, dtype=float)
     known = known[np.isfinite(known) & (known > 0)]
-    steps = (1,) if len(known) and known.max() > 500 * known.min() else (1, 2, 5)
+    steps = (1,) if len(known) and known.max() > (50 if narrow else 500) * known.min() else (1, 2, 5)
     ticks = [step * 10.0**power for power in range(-9, 9) for step in steps]
     if len(known) and known.max() < 4 * known.min():
         return {"type": "log", "tickformat": "~g", "minorloglabels": "complete"}
