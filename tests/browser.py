@@ -57,7 +57,8 @@ def assert_drawn(page, figures, views):
 
 def assert_slider_moves(page):
     plot = page.locator(".plotly-graph-div", has=page.locator(".slider-container")).first
-    before = plot.evaluate("plot => Array.from(plot._fullData[0].y)")
+    before = plot.evaluate("plot => plot._fullData[0].y.join()")
     plot.locator(".slider-rail-touch-rect").click(position={"x": 60, "y": 5}, force=True)
-    page.wait_for_timeout(500)
-    assert plot.evaluate("plot => Array.from(plot._fullData[0].y)") != before
+    page.wait_for_function(
+        "([plot, before]) => plot._fullData[0].y.join() !== before", arg=[plot.element_handle(), before]
+    )
