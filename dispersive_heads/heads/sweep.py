@@ -31,6 +31,7 @@ from dispersive_heads.lens.ablation import Ablation, Heads, head_mask
 from dispersive_heads.lens.extract import read_trajectory, with_donors
 from dispersive_heads.lens.gate import Gate
 from dispersive_heads.lens.probe import Probe, open_probe
+from dispersive_heads.lens.readout import precise
 from dispersive_heads.lens.rounding import rounding_noise, same_model_tolerance
 from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
@@ -100,7 +101,7 @@ def sweep(
                 swept = leading(known_mean(estimate.values**2), leaders)
             cells = _ablate_each(probe, gate, clean, swept, store, ranks, progress)
 
-    device = probe.adapter.device if probe.adapter.device.type == "cuda" else torch.device("cpu")
+    device = probe.adapter.device if precise(probe.adapter.device) == torch.float64 else torch.device("cpu")
     result = on_grid(summarise(compare(cells, clean, metrics, device)), swept)
     noise = jittered.assign({name: jittered[name].expand_dims("cell") for name in ("pdf", "format_mass")})
     noise_size = abs(compare(noise, clean, metrics, device)["change"].values)

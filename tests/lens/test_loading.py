@@ -1,4 +1,7 @@
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,6 +91,12 @@ def test_real_models_match_hugging_face_and_plain_hooks(name):
     without, _ = tiny.plain_trajectory(tiny.hf_forward(tiny.hf_without_head(reference, 5, 1)), words, SAMPLES, [5])
     np.testing.assert_allclose(cell, without, atol=1e-4)
     assert dh.direct_effects(model, SAMPLES).direct.notnull().all()
+
+
+def test_no_job_mixes_the_models_device_with_the_cpu(model_folder):
+    script = Path(tiny.__file__).with_name("second_device.py")
+    done = subprocess.run([sys.executable, script, model_folder], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 @pytest.mark.gpu
