@@ -130,8 +130,9 @@ def densities(run):
     run = run.sel(n=slice(1, None))
     ours = timed(lambda: dh.fit_kernel(run), 5)
     theirs = timed(lambda: baselines.lbfgs_residuals(run.pdf.values[0], run.samples.values[0]))
-    excess = (ours.value.residual.values[0] - theirs.value).max()
-    report("200 kernel fits", "L-BFGS-B per length", ours, theirs.seconds, f"worst excess residual {excess:.0e}")
+    excess = ours.value.residual.values[0] - theirs.value
+    check = f"worse by at most {excess.max():.0e}; better by over 1e-4 in {(excess < -1e-4).sum()}"
+    report("200 kernel fits", "L-BFGS-B per length", ours, theirs.seconds, check)
 
     runs = {
         "model": run,

@@ -8,6 +8,7 @@ from dispersive_heads.density.uncertainty import as_fit
 from dispersive_heads.errors import InputError, one_of, require_result
 from dispersive_heads.plot.style import GREY, Units, colour, figure, interval, line, log_axis, pick, shades, text
 
+_ORDINALS = ("first", "second", "third")
 _SOURCE_UNITS = {"looks": "excess share of attention", "writes": "excess logit"}
 
 
@@ -19,10 +20,7 @@ def head_card(found: xr.Dataset, layer: int, head: int, effects: xr.Dataset | No
     require_result(found, "the result of find_heads or head_kernels", "profile_by_n", "kind")
     one = pick(found, layer=layer, head=head)
     channels = [_strongest(one, source) for source in _SOURCE_UNITS]
-    panels = [
-        f"{each.source.item()} at {each.role.item().replace('_', ' ')}, digit {each.place.item() + 1}"
-        for each in channels
-    ]
+    panels = [each["channel"].item().replace("_", " ") for each in channels]
     ablated = None
     if effects is not None:
         ablated = pick(require_result(effects, "a sweep", "clean_pdf", "exact"), layer=layer, head=head)
@@ -45,7 +43,7 @@ def head_card(found: xr.Dataset, layer: int, head: int, effects: xr.Dataset | No
             mode="lines",
             line_dash="dash",
         )
-        fig.update_xaxes(title="offset (digits)", dtick=2, col=col)
+        fig.update_xaxes(title=f"offset in the {_ORDINALS[channel.place.item()]} digit", dtick=2, col=col)
         # A floor on the range keeps noise from looking like a kernel.
         top = max(0.05, 1.1 * float(abs(channel["profile_by_n"]).max()))
         bottom = min(-0.15 * top, 1.1 * float(channel["profile_by_n"].min()))

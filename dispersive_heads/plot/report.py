@@ -89,7 +89,9 @@ def _density_sections(results: Results) -> Iterator[Section]:
 def _sweep_sections(results: Results) -> Iterator[Section]:
     if (effects := results.get("sweep")) is None:
         return
-    note = f"{effects.sizes['prompt']} prompts. Dots mark intervals that exclude 0, on effects over 5% of the largest."
+    prompts = effects.sizes["prompt"]
+    note = f"Dots mark intervals over {prompts} prompts that exclude 0, on effects over 5% of the largest."
+    note = note if prompts > 1 else ""
     if "estimate" in effects:
         note += " Only the framed heads were ablated; the others show a gradient's estimate of the loss."
     loss = str(effects["measure"].values[0])
@@ -97,7 +99,10 @@ def _sweep_sections(results: Results) -> Iterator[Section]:
         ["layer", "head", loss, f"{loss}_low", f"{loss}_high", "hellinger", "width", "exact"]
     ]
     maps = [plot.head_map(effects, measure=measure) for measure in (loss, "width")]
-    yield Section("One head at a time", [f"{sentences.about_sweep(effects)} {note}", *maps, top.head(10)])
+    yield Section(
+        "One head at a time",
+        [f"{sentences.about_sweep(effects)} {note}", *maps, top.head(10).dropna(axis=1, how="all")],
+    )
 
 
 def _head_sections(results: Results) -> Iterator[Section]:

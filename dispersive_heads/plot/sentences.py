@@ -36,6 +36,8 @@ def about_sweep(effects: xr.Dataset) -> str:
     ranked = ranked[ranked > float(loss["noise_floor"])]
     broken = int(effects["broken"].sum())
     ending = f" Ablating {broken} other head{'s' * (broken > 1)} breaks the output." if broken else ""
+    if effects.sizes["prompt"] == 1:
+        ending += " This is one prompt, so there are no intervals, and another could rank the heads differently."
     if ranked.empty:
         return f"No single head's ablation raises the loss.{ending}"
     listed = ", ".join(f"{layer}.{head} ({value:+.3f})" for (layer, head), value in ranked.items())
@@ -63,10 +65,9 @@ def about_narrowing(found: xr.Dataset) -> str:
     peak = found["profile_by_n"].sel(offset=0).where(kernels)
     growth = float((peak.isel(n=-1) / peak.isel(n=0)).median())
     return (
-        f"Of the dispersive heads' {int(kernels.sum())} kernels, {narrower} narrow and {wider} widen between "
-        "the shortest "
-        f"and the longest contexts (95% intervals). Their median width is {first:.2f} digits, then {last:.2f}; "
-        f"their median peak changes by a factor of {growth:.1f}."
+        f"Of the dispersive heads' {int(kernels.sum())} kernels, {narrower} narrow and {wider} widen between the "
+        f"shortest and the longest contexts (95% intervals). Their median width is {first:.2f} digits, then "
+        f"{last:.2f}; their median peak changes by a factor of {growth:.1f}."
     )
 
 
@@ -74,22 +75,19 @@ def about_dose(controls: xr.Dataset) -> str:
     heads, random = (controls.sel(group=group, dose=0) for group in ("dispersive", "random"))
     if not heads["group_size"]:
         return "There are no dispersive heads to scale."
+    plain, control = (with_interval(group, "dose_width_change", "+.1f") for group in (heads, random))
+    tempered = with_interval(heads, "dose_tempered_width_change", "+.1f")
     return (
-        f"Mean-ablating the dispersive heads changes the fitted width by "
-        f"{with_interval(heads, 'dose_width_change', '+.1f')} "
-        f"bins, and by {with_interval(heads, 'dose_tempered_width_change', '+.1f')} once a free temperature "
-        "absorbs plain "
-        f"flattening. As many random heads change it by {with_interval(random, 'dose_width_change', '+.1f')}."
+        f"Mean-ablating the dispersive heads changes the fitted width, in bins, by {plain}, and by {tempered} once a "
+        f"free temperature absorbs plain flattening. As many random heads change it by {control}."
     )
 
 
 def about_correlation(found: xr.Dataset) -> str:
     independent = found.sel(measure=~found["part_of_fit"])
     return (
-        f"{int(independent['significant'].sum())} of {int(independent['p'].count()):,} correlations between "
-        "head activity "
-        f"and the fitted {found.against} survive false-discovery control, leaving aside the direct effect, "
-        "which is part of "
-        f"what was fitted. With {found.prompts} prompts, a search of this size finds correlations above about "
-        f"{float(found['detectable_among_all'].max()):.2f}. A correlation describes; it does not show cause."
+        f"{int(independent['significant'].sum())} of {int(independent['p'].count()):,} correlations between head "
+        f"activity and the fitted {found.against} survive false-discovery control, leaving aside the direct effect, "
+        f"which is part of what was fitted. With {found.prompts} prompts, a search of this size finds correlations "
+        f"above about {float(found['detectable_among_all'].max()):.2f}. A correlation describes; it does not show cause."
     )
