@@ -89,5 +89,5 @@ def about_correlation(found: xr.Dataset) -> str:
         f"{int(independent['significant'].sum())} of {int(independent['p'].count()):,} correlations between head "
         f"activity and the fitted {found.against} survive false-discovery control, leaving aside the direct effect, "
         f"which is part of what was fitted. With {found.prompts} prompts, a search of this size finds correlations "
-        f"above about {float(found['detectable_among_all'].max()):.2f}. A correlation describes; it does not show cause."
+        f"above about {float(found['detectable_among_all'].max()):.2f}. A correlation does not show cause."
     )
