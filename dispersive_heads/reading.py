@@ -173,8 +173,7 @@ def _choose(column: str | int | None, heading: _Row | None, numeric: list[int], 
         if len(numeric) > 1:
             raise InputError(
                 f"{len(numeric)} columns hold numbers ({offer}); choose one with --column, or give --rows if "
-                "each row is "
-                "a prompt. If the comma is a decimal mark, save with a point"
+                "each row is a prompt. If the comma is a decimal mark, save with a point"
             )
         return numeric[0]
     named = [index for index, name in enumerate(headings) if name.casefold() == str(column).strip().casefold()]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
+from plotly import colors
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.plot.style import figure, pick, text
@@ -78,7 +79,8 @@ def head_map(result: xr.Dataset | xr.DataArray, variable: str | None = None, **s
         z=values.values,
         zmin=-limit if signed else 0,
         zmax=limit,
-        colorscale="RdBu_r" if signed else "Reds",
+        # Without the darkest shades, on which the black marks would vanish.
+        colorscale=colors.diverging.RdBu_r[1:-1] if signed else colors.sequential.Reds[:-2],
         xgap=1,
         ygap=1,
         colorbar={"thickness": 14},
