@@ -42,7 +42,7 @@ def circuit_row(model, found, first):
 
 def head_rows(found, controls):
     for layer, head in sorted(
-        np.argwhere(found.circuit.values).tolist(), key=lambda at: -found.attribution.values[*at]
+        np.argwhere(controls.tried.values).tolist(), key=lambda at: -found.attribution.values[*at]
     ):
         one, tried = found.sel(layer=layer, head=head), controls.sel(layer=layer, head=head)
         channel = one.sel(channel=one.evidence.item()) if one.evidence.item() else None

@@ -30,6 +30,9 @@ SELECTION_SHARE = 0.95
 RANKING_PROMPTS = 16
 PRUNING_CANDIDATES = 10
 LEAST_GAIN = 0.05
+MODEST_FACTOR = 4
+
+Scores = Float[np.ndarray, "layer head"]
 
 
 def does_task(trial: Trial) -> bool:
@@ -38,32 +41,14 @@ def does_task(trial: Trial) -> bool:
     return bool(low > 0 and gain >= LEAST_GAIN and trial.clean_loss.mean() < np.log(trial.samples.sizes["bin"]))
 
 
-def select(trial: Trial) -> tuple[Float[np.ndarray, "layer head"], HeadSet]:
-    """Each head's attribution, in nats, and the circuit."""
+def select(trial: Trial) -> tuple[Scores, Scores, HeadSet]:
+    """Each head's attribution, in nats; the ranking that the circuit leads; and the circuit."""
     few = trial.part(slice(RANKING_PROMPTS))
     attribution = gate_gradients(few.probe, few.gate, few.loss, INTEGRATION_POINTS, few.done).mean(-1)
-    needed = SELECTION_SHARE * trial.gain.mean()
+    ranking, count, kept = fewest_leaders(trial, attribution)
+    circuit, needed = leading(ranking, count), SELECTION_SHARE * trial.gain.mean()
 
-    @cache
-    def sufficient(count: int) -> float:
-        return float(trial.kept([leading(attribution, count)]).mean())
-
-    def necessary(heads: HeadSet) -> bool:
-        return bool(trial.lost([heads]).mean() >= needed)
-
-    # The attributions sum to about the gain, which gives the search a place to start.
-    guess = int((np.cumsum(-np.sort(-attribution, axis=None)) >= 0.9 * attribution.sum()).argmax()) + 1
-    count = _smallest(lambda size: sufficient(size) >= needed, guess, attribution.size)
-    if not necessary(leading(attribution, count)):
-        least = count
-        count = _smallest(
-            lambda size: size > least and necessary(leading(attribution, size)) and sufficient(size) >= needed,
-            count + 1,
-            attribution.size,
-        )
-    circuit, kept = leading(attribution, count), sufficient(count)
-
-    weakest = circuit & ~leading(attribution, max(1, count - PRUNING_CANDIDATES))
+    weakest = circuit & ~leading(ranking, max(1, count - PRUNING_CANDIDATES))
     candidates = [circuit & (np.arange(circuit.size).reshape(circuit.shape) == at) for at in np.flatnonzero(weakest)]
     if candidates:
         with_all, *without_one = few.kept([circuit, *(circuit & ~head for head in candidates)]).mean(-1)
@@ -71,9 +56,37 @@ def select(trial: Trial) -> tuple[Float[np.ndarray, "layer head"], HeadSet]:
             if kept - (with_all - without_one[index]) < needed:
                 break
             smaller = circuit & ~candidates[index]
-            if (left := float(trial.kept([smaller]).mean())) >= needed and necessary(smaller):
+            if (left := float(trial.kept([smaller]).mean())) >= needed and trial.lost([smaller]).mean() >= needed:
                 circuit, kept = smaller, left
-    return attribution, circuit
+    return attribution, ranking, circuit
+
+
+def fewest_leaders(trial: Trial, attribution: Scores) -> tuple[Scores, int, float]:
+    """A ranking, how many of its leaders are sufficient and necessary, and the gain that they keep.
+
+    The heads that help most are tried first. Some heads temper the others, and with none of those, ever more helpers
+    make a model ever more overconfident. So if a modest number of helpers is not enough, heads are ranked by the size
+    of their attribution, whatever its sign.
+    """
+    needed, total = float(SELECTION_SHARE * trial.gain.mean()), attribution.size
+    rankings = attribution, abs(attribution)
+
+    @cache
+    def kept(either_sign: bool, count: int) -> float:
+        return float(trial.kept([leading(rankings[either_sign], count)]).mean())
+
+    # The attributions sum to about the gain, which gives the search a place to start.
+    guess = int((np.cumsum(-np.sort(-attribution, axis=None)) >= 0.9 * attribution.sum()).argmax()) + 1
+    least = _smallest(lambda size: kept(False, size) >= needed, guess, min(total, MODEST_FACTOR * guess))
+    if either_sign := kept(False, least) < needed:
+        least = _smallest(lambda size: kept(True, size) >= needed, least, total)
+    ranking = rankings[either_sign]
+
+    def passes(size: int) -> bool:
+        return trial.lost([leading(ranking, size)]).mean() >= needed and kept(either_sign, size) >= needed
+
+    count = least if passes(least) else _smallest(lambda size: size > least and passes(size), least + 1, total)
+    return ranking, count, kept(either_sign, count)
 
 
 def _smallest(passes: Callable[[int], bool], guess: int, most: int) -> int:
@@ -112,10 +125,10 @@ def judge(trial: Trial, heads: HeadSet, seed: int) -> xr.Dataset:
     )
 
 
-def size_curve(trial: Trial, attribution: Float[np.ndarray, "layer head"], circuit: HeadSet, seed: int) -> xr.Dataset:
+def size_curve(trial: Trial, ranking: Scores, circuit: HeadSet, seed: int) -> xr.Dataset:
     """Gain kept and lost by the leading heads, at sizes on either side of the circuit's."""
     sizes = np.unique(np.ceil(circuit.sum() * np.array([0.1, 0.25, 0.5, 0.75, 2])).astype(int).clip(1, circuit.size))
-    sets = [leading(attribution, size) for size in sizes]
+    sets = [leading(ranking, size) for size in sizes]
     curves = {"kept_by_size": trial.kept(sets), "lost_by_size": trial.lost(sets)}
     parts = [with_interval(name, ("size",), ratio_interval(share, trial.gain, seed)) for name, share in curves.items()]
     return xr.Dataset(parts[0] | parts[1], {"size": sizes})

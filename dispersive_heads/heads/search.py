@@ -83,11 +83,11 @@ def _circuit(selecting: Trial, judging: Trial, seed: int) -> xr.Dataset:
             }
             | with_interval("gain", (), mean_interval(selecting.gain))
         )
-    attribution, heads = circuit.select(selecting)
+    attribution, ranking, heads = circuit.select(selecting)
     found = circuit.judge(judging, heads, seed).assign(
         does_task=True, circuit=(HEAD, heads), attribution=(HEAD, attribution)
     )
-    return found.merge(circuit.size_curve(judging.part(slice(CURVE_PROMPTS)), attribution, heads, seed))
+    return found.merge(circuit.size_curve(judging.part(slice(CURVE_PROMPTS)), ranking, heads, seed))
 
 
 def head_names(chosen: xr.DataArray) -> list[str]:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import planted
 import pytest
@@ -160,3 +162,17 @@ def test_a_lone_true_effect_among_many_tests_gets_a_small_enough_p():
 @pytest.mark.parametrize("guess", [1, 7, 40, 100])
 def test_the_search_finds_the_smallest_passing_size(guess):
     assert [circuit._smallest(lambda size, k=k: size >= k, guess, 100) for k in range(1, 101)] == list(range(1, 101))
+
+
+@pytest.mark.parametrize("overconfidence", [0, 1])
+def test_heads_that_temper_the_others_do_not_swell_the_circuit_to_the_whole_model(overconfidence):
+    attribution = np.r_[[0.3] * 4, -0.2, np.linspace(0.002, -0.002, 95)].reshape(10, 10)
+
+    def kept(sets):
+        excess = np.array([[attribution[heads].sum() - 1] for heads in sets])
+        return 1 + np.minimum(excess, -overconfidence * excess)
+
+    trial = SimpleNamespace(gain=np.ones(1), kept=kept, lost=lambda sets: 1 - kept([~heads for heads in sets]))
+    ranking, count, left = circuit.fewest_leaders(trial, attribution)
+    assert (count, left) == (4 + overconfidence, pytest.approx(1))
+    assert sorted(np.argsort(-ranking, axis=None)[:count]) == list(range(count))
