@@ -57,8 +57,13 @@ def assert_drawn(page, figures, views):
 
 def assert_slider_moves(page):
     plot = page.locator(".plotly-graph-div", has=page.locator(".slider-container")).first
-    before = plot.evaluate("plot => plot._fullData[0].y.join()")
-    plot.locator(".slider-rail-touch-rect").click(position={"x": 60, "y": 5}, force=True)
-    page.wait_for_function(
-        "([plot, before]) => plot._fullData[0].y.join() !== before", arg=[plot.element_handle(), before]
-    )
+    heights = "plot => plot._fullData[0].y.join()"
+    before = plot.evaluate(heights)
+    plot.scroll_into_view_if_needed()
+    # A click just after a scroll is sometimes lost.
+    for _ in range(30):
+        plot.locator(".slider-rail-touch-rect").click(position={"x": 60, "y": 5}, force=True)
+        page.wait_for_timeout(300)
+        if plot.evaluate(heights) != before:
+            return
+    pytest.fail("the slider did not change the density")
