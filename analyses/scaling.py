@@ -48,6 +48,12 @@ def round_trip(run):
         return dh.load(Path(folder, "run.nc"))
 
 
+def read(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "mine.csv").write_text("id,height\n" + "1,172.5\n" * rows)
+        return dh.read_samples(Path(folder, "mine.csv"), column="height", value_range=(100, 200))
+
+
 quiet, some_heads = {"progress": False}, [(layer, 0) for layer in range(0, model.cfg.n_layers, 6)]
 jobs = {
     "extract, samples": (20, lambda size: dh.extract(model, drawn(size), **quiet)),
@@ -56,6 +62,14 @@ jobs = {
     "extract, three-digit samples": (4, lambda size: dh.extract(model, drawn(size, 1, 3), **quiet)),
     "sweep of a few heads, prompts": (8, lambda size: dh.sweep(model, drawn(32, size), heads=some_heads, **quiet)),
     "head_activity and correlate, prompts": (12, correlate),
+    "cache of one layer, samples": (20, lambda size: dh.cache(model, drawn(size), "blocks.5.attn.hook_z")),
+    "attention and its view, samples": (
+        20,
+        lambda size: dh.plot.attention(dh.attention(model, drawn(size), some_heads)),
+    ),
+    "direct_effects, prompts": (2, lambda size: dh.direct_effects(model, drawn(32, size))),
+    "head_kernels, prompts": (8, lambda size: dh.head_kernels(model, prompts=size, **quiet)),
+    "read_samples, rows": (100_000, read),
     "fit_kernel, samples": (200, lambda size: dh.fit_kernel(smooth(size))),
     "fit_kernel, three-digit samples": (20, lambda size: dh.fit_kernel(smooth(size, 1, 3))),
     "compare_accounts, samples": (20, lambda size: dh.compare_accounts(smooth(size))),
@@ -77,7 +91,7 @@ for name, (size, job) in jobs.items():
             continue
         rows.append(
             {
-                "job": f"{name}: {size} and {10 * size:,}",
+                "job": f"{name}: {size:,} and {10 * size:,}",
                 "seconds": f"{small.seconds:.3g} and {large.seconds:.3g}",
                 "ratio": f"{large.seconds / small.seconds:.1f}",
                 "peak GiB": f"{small.peak_gib:.1f} and {large.peak_gib:.1f}",

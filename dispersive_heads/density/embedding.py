@@ -3,7 +3,6 @@
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
-from scipy import linalg
 
 # An eigenvalue this far below the largest is rounding.
 NEGLIGIBLE = 1e-13
@@ -14,7 +13,8 @@ def embed_points(points: Float[np.ndarray, "point feature"]) -> xr.Dataset:
     centred = points - points.mean(0)
     if len(centred) < centred.shape[1]:
         return _from_gram(centred @ centred.T)
-    eigenvalues, axes = linalg.eigh(centred.T @ centred, driver="evd")
+    # NumPy's, not SciPy's: each has its own BLAS threads, which wait on each other when calls alternate.
+    eigenvalues, axes = np.linalg.eigh(centred.T @ centred)
     order = _leading(eigenvalues)
     return _oriented(centred @ axes[:, order], eigenvalues[order])
 
@@ -24,7 +24,7 @@ def embed_squared_distances(squared: Float[np.ndarray, "point point"]) -> xr.Dat
 
 
 def _from_gram(gram: Float[np.ndarray, "point point"]) -> xr.Dataset:
-    eigenvalues, vectors = linalg.eigh(gram, driver="evd")
+    eigenvalues, vectors = np.linalg.eigh(gram)
     order = _leading(eigenvalues)
     return _oriented(vectors[:, order] * np.sqrt(abs(eigenvalues[order])), eigenvalues[order])
 
