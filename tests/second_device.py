@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+import dispersive_heads as dh
+
 DEVICE = "pretend:0"
 aten = torch.ops.aten
 TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -61,8 +63,6 @@ def available():
 
 
 def every_job(model):
-    import dispersive_heads as dh
-
     samples = dh.targets.gaussian((30, 70), 5).sample(8, prompts=3)
     ablation = dh.Ablation([(1, 0)], "resample", mlps=[0], roles=["comma"])
     yield dh.extract(model, samples, ablate=ablation).pdf
@@ -81,8 +81,6 @@ def every_job(model):
 
 
 if __name__ == "__main__":
-    import dispersive_heads as dh
-
     expected = list(every_job(dh.load_model(sys.argv[1], device="cpu")))
     with available():
         model = dh.load_model(sys.argv[1], device=DEVICE)

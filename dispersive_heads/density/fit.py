@@ -14,7 +14,7 @@ from dispersive_heads.density.accounts import kernel_account
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.kernel import bespoke_kernel, kernel_width
 from dispersive_heads.density.samples import as_trajectory
-from dispersive_heads.density.solver import Account, solve
+from dispersive_heads.density.solver import REFINED_AT_ONCE, Account, solve
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def at_parameters(
     """`function(summary, parameters)` for every prompt and length, a few at a time."""
     samples, lengths = torch.tensor(run["samples"].values), torch.tensor(run["n"].values)
     found = []
-    for cells in torch.arange(len(samples) * len(lengths)).split(max(1, 2**20 // run.sizes["bin"] ** 2)):
+    for cells in torch.arange(len(samples) * len(lengths)).split(max(1, REFINED_AT_ONCE // run.sizes["bin"])):
         prompt, n = cells // len(lengths), cells % len(lengths)
         at = torch.from_numpy(parameters)[prompt, n]
         found.append(function(account.summarise(samples[prompt], lengths[n]), at))

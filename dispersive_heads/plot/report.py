@@ -89,9 +89,9 @@ def _density_sections(results: Results) -> Iterator[Section]:
 def _sweep_sections(results: Results) -> Iterator[Section]:
     if (effects := results.get("sweep")) is None:
         return
-    prompts = effects.sizes["prompt"]
-    note = f"Dots mark intervals over {prompts} prompts that exclude 0, on effects over 5% of the largest."
-    note = note if prompts > 1 else ""
+    note = ""
+    if (prompts := effects.sizes["prompt"]) > 1:
+        note += f"Dots mark intervals over {prompts} prompts that exclude 0, on effects over 5% of the largest."
     if "estimate" in effects:
         note += " Only the framed heads were ablated; the others show a gradient's estimate of the loss."
     loss = str(effects["measure"].values[0])
