@@ -74,7 +74,9 @@ def test_what_cannot_be_loaded_is_named(model_folder, tmp_path):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "EleutherAI/pythia-160m"])
 def test_real_models_match_hugging_face_and_plain_hooks(name):
     model = dh.load_model(name, device="cpu")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Ours runs in float32. The references do not, because on Pythia their own rounding would use up the tolerance.
+    plain = dh.load_model(name, device="cpu", dtype="float64")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     words = transformers.AutoTokenizer.from_pretrained(name)
     run = dh.extract(model, SAMPLES, lengths=[0, 1, 3, 5])
     pdf, mass = tiny.plain_trajectory(tiny.hf_forward(reference), words, SAMPLES, [0, 1, 3, 5])
@@ -87,7 +89,7 @@ def test_real_models_match_hugging_face_and_plain_hooks(name):
         swept = dh.sweep(model, SAMPLES, lengths=[5], method=method, donors=donors, heads=[(5, 1), (5, 6)])
         cell = swept.pdf.sel(layer=5, head=1)
         assert abs(cell - swept.clean_pdf).max() > 2e-5
-        np.testing.assert_allclose(cell, tiny.plain_ablation(model, SAMPLES, [5], [(5, 1)], method, donors), atol=1e-4)
+        np.testing.assert_allclose(cell, tiny.plain_ablation(plain, SAMPLES, [5], [(5, 1)], method, donors), atol=1e-4)
     without, _ = tiny.plain_trajectory(tiny.hf_forward(tiny.hf_without_head(reference, 5, 1)), words, SAMPLES, [5])
     np.testing.assert_allclose(cell, without, atol=1e-4)
     assert dh.direct_effects(model, SAMPLES).direct.notnull().all()
