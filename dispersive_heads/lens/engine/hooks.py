@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 _FRAMEWORKS = ("transformer_lens", "transformers", "accelerate")
 
@@ -66,6 +68,48 @@ def attached(hooks: Iterable[tuple[Any, Callable]]) -> Iterator[None]:
         for point, function in hooks:
             stack.callback(remove, point, function)
             point.add_hook(function)
+        yield
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module and the arguments that it is about to get."""
+
+    module: nn.Module
+    args: tuple
+    kwargs: dict[str, Any]
+
+    @property
+    def input(self) -> Tensor:
+        return self.args[0] if self.args else self.kwargs["hidden_states"]
+
+    def with_input(self, other: Tensor) -> tuple[tuple, dict[str, Any]]:
+        return ((other, *self.args[1:]), self.kwargs) if self.args else ((), self.kwargs | {"hidden_states": other})
+
+    def again(self, other: Tensor) -> Any:
+        """The module's forward on another input, and with no KV cache, which a second call would lengthen."""
+
+        def uncached(value: Any) -> Any:
+            return None if isinstance(value, Cache) else value
+
+        args, kwargs = self.with_input(other)
+        return self.module.forward(*map(uncached, args), **{name: uncached(value) for name, value in kwargs.items()})
+
+
+@contextmanager
+def intercepted(hooks: Iterable[tuple[nn.Module, Callable[[Call], Tensor | None]]]) -> Iterator[None]:
+    """Show each call of a module to its function, which may return another input for it."""
+
+    def before(function: Callable[[Call], Tensor | None]) -> Callable:
+        def hook(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+            other = function(call := Call(module, args, kwargs))
+            return None if other is None else call.with_input(other)
+
+        return hook
+
+    with ExitStack() as stack:
+        for module, function in hooks:
+            stack.enter_context(module.register_forward_pre_hook(before(function), with_kwargs=True))
         yield
 
 

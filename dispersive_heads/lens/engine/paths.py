@@ -9,18 +9,21 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.attention import TreeAttention
-from dispersive_heads.lens.engine.hooks import attached, is_hooked, replaced
+from dispersive_heads.lens.engine.hooks import Call, attached, intercepted, is_hooked, replaced, user_hooked
 from dispersive_heads.lens.engine.products import FastProducts, in_pieces
 from dispersive_heads.lens.models.adapter import Adapter, Residual
 from dispersive_heads.lens.prompt.readout import Readout, precise, read_density, valid_share
 from dispersive_heads.lens.prompt.tree import Tree
 
-Tap = tuple[str, Callable[[Tensor, Int[Tensor, "row"]], Tensor | None]]
-"""A hook point's name, and a function of its activation and of the tree rows that the activation covers."""
+Tap = tuple[str | nn.Module, Callable[[Any, Int[Tensor, "row"]], Tensor | None]]
+"""A hook point's name, and a function of its activation and of the tree rows that the activation covers.
+
+With a module in place of the name, the function gets the module's `Call`, and may return another input for it.
+"""
 
 FULL_LOGITS_AT_ONCE = 2**23
 
@@ -54,7 +57,8 @@ class Path(Protocol):
 
 @contextmanager
 def _tapped(adapter: Adapter, taps: Sequence[Tap], rows: Int[Tensor, "row"]) -> Iterator[None]:
-    silent = dict.fromkeys(name for name, _ in taps)
+    named = [(name, function) for name, function in taps if isinstance(name, str)]
+    silent = dict.fromkeys(name for name, _ in named)
 
     def hook_for(name: str, function: Callable) -> Callable:
         def call(activation: Tensor, hook: Any) -> Tensor | None:
@@ -63,7 +67,13 @@ def _tapped(adapter: Adapter, taps: Sequence[Tap], rows: Int[Tensor, "row"]) -> 
 
         return call
 
-    with attached([(adapter.hook_point(name), hook_for(name, function)) for name, function in taps]):
+    def on_call(function: Callable) -> Callable[[Call], Tensor | None]:
+        return lambda call: function(call, rows.to(call.input.device))
+
+    with (
+        attached([(adapter.hook_point(name), hook_for(name, function)) for name, function in named]),
+        intercepted([(module, on_call(function)) for module, function in taps if isinstance(module, nn.Module)]),
+    ):
         yield
     for name in silent:
         raise InputError(f"the model never produces {name!r} with its present settings; see the use_* flags of its cfg")
@@ -105,8 +115,31 @@ class FastPath:
             if self._unembed_is_hooked():
                 self._adapter.unembed(normalised)
 
+    @cached_property
+    def _after_last_attention(self) -> set[nn.Module]:
+        model, last = self._adapter.model, self._adapter.model.blocks[-1]
+        ends = [last, model.unembed, getattr(model, "ln_final", model.unembed)]
+        return {module for end in ends for module in end.modules()} - set(getattr(last, "attn", last).modules())
+
+    @contextmanager
+    def _last_mlp_at_readers(self) -> Iterator[None]:
+        """No density depends on what the last MLP gives the other rows, so they are skipped unless a hook sees them."""
+        mlp = getattr(self._adapter.model.blocks[-1], "mlp", None)
+        if mlp is None or not self._adapter.is_tested or user_hooked(self._after_last_attention):
+            yield
+            return
+        readers = self._tree.readers.ravel()
+
+        def spread(module: nn.Module, args: tuple, output: Residual) -> Residual:
+            everywhere = output.new_zeros(len(output), self._tree.size, output.shape[-1])
+            everywhere[:, readers] = output
+            return everywhere
+
+        with intercepted([(mlp, lambda call: call.input[:, readers])]), mlp.register_forward_hook(spread):
+            yield
+
     def run(self, start: Start, taps: Sequence[Tap] = ()) -> Readout:
-        with _tapped(self._adapter, taps, self._rows):
+        with _tapped(self._adapter, taps, self._rows), self._last_mlp_at_readers():
             normalised = self._normalised(start)
             if self._unembed_is_hooked():
                 logits = self._adapter.unembed(normalised)[:, self._tree.readers]
