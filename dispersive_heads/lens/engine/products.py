@@ -1,28 +1,53 @@
-"""Faster weight products on a CPU.
+"""Weight products on a CPU, by whichever of PyTorch's two libraries is faster on it.
 
-PyTorch sends float32 products to MKL, which on AMD processors runs at under half the rate of the oneDNN library
-that PyTorch also ships. Inside `FastProducts` they go to oneDNN, with the same precision.
+PyTorch sends float32 products to MKL. The oneDNN library, which it also ships, has twice MKL's rate on some processors
+and is a tenth slower on others. Both have the same precision, so the choice moves a result only by rounding.
 """
 
+import functools
+import statistics
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dispersive_heads.lens.engine.hooks import is_hooked
+from dispersive_heads.lens.engine import shortcuts
 
-_AVAILABLE = (
+ONEDNN_AVAILABLE = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # Below this many multiplications oneDNN's set-up costs more than it saves.
-_SMALLEST = 2**20
-MLP_ELEMENTS_AT_ONCE = 2**20
-MLP_LEAST_ROWS = 512
+SMALLEST_PRODUCT = 2**20
+# A near tie goes to the default, so that the timing's noise does not decide it.
+WINNING_SPEED_UP = 1.1
+TIMED_ROWS, TIMED_WIDTH, TIMED_ROUNDS = 256, 512, 21
+
+
+def fast_products(device: torch.device) -> AbstractContextManager:
+    """Under `torch.use_deterministic_algorithms(True)` no timing has a say, and the products are PyTorch's own."""
+    may_choose = ONEDNN_AVAILABLE and device.type == "cpu" and not torch.are_deterministic_algorithms_enabled()
+    return OneDnnProducts() if may_choose and onednn_is_faster() else nullcontext()
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """Timed once in a process. The two take turns, so that a busy machine favours neither."""
+    x, weight = (torch.ones(rows, TIMED_WIDTH, dtype=torch.float32) for rows in (TIMED_ROWS, TIMED_WIDTH))
+
+    def seconds(product: Callable) -> float:
+        start = time.perf_counter()
+        product(x, weight, None)
+        return time.perf_counter() - start
+
+    speed_ups = [seconds(torch.nn.functional.linear) / seconds(_Linear.apply) for _ in range(TIMED_ROUNDS)]
+    return statistics.median(speed_ups) > WINNING_SPEED_UP
 
 
 class _Linear(torch.autograd.Function):
@@ -45,7 +70,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return (
         x.ndim >= 2
         and weight.ndim == 2
-        and x.numel() * len(weight) >= _SMALLEST
+        and x.numel() * len(weight) >= SMALLEST_PRODUCT
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and all(each.is_cpu and each.dtype == torch.float32 for each in (x, *constants))
@@ -53,9 +78,9 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     )
 
 
-class FastProducts(TorchFunctionMode):
+class OneDnnProducts(TorchFunctionMode):
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if _AVAILABLE and not kwargs:
+        if not kwargs:
             if function is torch.nn.functional.linear and _suits(*args):
                 return _Linear.apply(*(*args, None)[:3])
             if function is torch.addmm and _suits(args[1], args[2].T, args[0]):
@@ -63,19 +88,13 @@ class FastProducts(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def in_pieces(mlp: nn.Module, d_mlp: int) -> Callable:
-    """The MLP's own forward, a few rows at a time while no hook is watching.
+def FastProducts() -> AbstractContextManager:
+    return fast_products(torch.device("cpu"))
 
-    Its wide activations then stay in the cache, and are too small for the allocator to hand back to the system, which
-    would have to clear them again for every layer.
-    """
-    forward, parts = mlp.forward, list(mlp.modules())[1:]
-    rows = max(MLP_LEAST_ROWS, MLP_ELEMENTS_AT_ONCE // d_mlp)
 
-    def piecewise(x: Float[Tensor, "batch row d_model"]) -> Float[Tensor, "batch row d_model"]:
-        pieces = round(x.shape[:-1].numel() / rows)
-        if pieces < 2 or not x.is_cpu or any(map(is_hooked, parts)):
-            return forward(x)
-        return torch.cat([forward(piece[None])[0] for piece in x.flatten(0, -2).tensor_split(pieces)]).view_as(x)
-
-    return piecewise
+def in_pieces(mlp: Any, d_mlp: int) -> Callable:
+    weight = next(mlp.parameters())
+    if not weight.is_cpu:
+        return mlp.forward
+    quicker = shortcuts._QUICKER.get(shortcuts._class_name(mlp)) if weight.dtype == torch.float32 else None
+    return shortcuts._in_pieces(mlp, quicker(mlp) if quicker else mlp.forward, d_mlp)
