@@ -1,5 +1,3 @@
-import time
-
 import numpy as np
 import pytest
 import tiny
@@ -50,7 +48,7 @@ def test_the_large_model_shortcuts_change_nothing(architecture, kind, monkeypatc
 @pytest.mark.parametrize("slowed", ["default", "onednn"])
 def test_the_faster_library_is_chosen(slowed, monkeypatch):
     owner, name = (torch.nn.functional, "linear") if slowed == "default" else (products._Linear, "apply")
-    monkeypatch.setattr(owner, name, lambda *_: time.sleep(0.05))
+    monkeypatch.setattr(owner, name, lambda *_: sum(range(10**6)))
     monkeypatch.setattr(products, "TIMED_ROWS", 8)
     monkeypatch.setattr(products, "TIMED_ROUNDS", 4)
     assert products.onednn_is_faster.__wrapped__() == (slowed == "default")

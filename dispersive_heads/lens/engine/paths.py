@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.attention import TreeAttention
 from dispersive_heads.lens.engine.hooks import Call, attached, intercepted, is_hooked, replaced, user_hooked
-from dispersive_heads.lens.engine.products import FastProducts, in_pieces
+from dispersive_heads.lens.engine.products import fast_products
+from dispersive_heads.lens.engine.shortcuts import shortcuts
 from dispersive_heads.lens.models.adapter import Adapter, Residual
 from dispersive_heads.lens.prompt.readout import Readout, precise, read_density, valid_share
 from dispersive_heads.lens.prompt.tree import Tree
@@ -91,11 +92,14 @@ class FastPath:
             (block.attn, adapter.attention_forward(layer, attend, self._positions))
             for layer, block in enumerate(adapter.model.blocks)
         ]
-        mlps = [block.mlp for block in adapter.model.blocks if adapter.is_tested and hasattr(block, "mlp")]
-        self._forwards += [(mlp, in_pieces(mlp, adapter.cfg.d_mlp or adapter.cfg.d_model)) for mlp in mlps]
+        self._forwards += shortcuts(adapter)
 
     def advance(self, start: Start, layer: int, taps: Sequence[Tap] = ()) -> Start:
-        with _tapped(self._adapter, taps, self._rows), replaced("forward", self._forwards), FastProducts():
+        with (
+            _tapped(self._adapter, taps, self._rows),
+            replaced("forward", self._forwards),
+            fast_products(self._adapter.device),
+        ):
             residual, arguments = start.entering or self._adapter.embed(start.tokens, self._positions)
             for each in range(start.layer, layer):
                 residual = self._adapter.block(each, residual, arguments)
@@ -160,7 +164,7 @@ class FastPath:
 
     def _full_logits(self, normalised: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocabulary"]:
         unembed = self._adapter.model.unembed
-        with FastProducts():
+        with fast_products(self._adapter.device):
             logits = torch.nn.functional.linear(normalised.to(unembed.W_U.dtype), unembed.W_U.T, unembed.b_U)
         return self._adapter.cap(logits.float())
 

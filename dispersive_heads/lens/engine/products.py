@@ -6,6 +6,7 @@ and is a tenth slower on others. Both have the same precision, so the choice mov
 
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,8 +16,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-from dispersive_heads.lens.engine import shortcuts
 
 ONEDNN_AVAILABLE = (
     torch.backends.mkldnn.is_available()
@@ -28,6 +27,8 @@ SMALLEST_PRODUCT = 2**20
 # A near tie goes to the default, so that the timing's noise does not decide it.
 WINNING_SPEED_UP = 1.1
 TIMED_ROWS, TIMED_WIDTH, TIMED_ROUNDS = 256, 512, 21
+# This thread's processor time leaves out the turns of other processes. On Windows it ticks too slowly.
+_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 def fast_products(device: torch.device) -> AbstractContextManager:
@@ -42,9 +43,9 @@ def onednn_is_faster() -> bool:
     x, weight = (torch.ones(rows, TIMED_WIDTH, dtype=torch.float32) for rows in (TIMED_ROWS, TIMED_WIDTH))
 
     def seconds(product: Callable) -> float:
-        start = time.perf_counter()
+        start = _clock()
         product(x, weight, None)
-        return time.perf_counter() - start
+        return _clock() - start
 
     speed_ups = [seconds(torch.nn.functional.linear) / seconds(_Linear.apply) for _ in range(TIMED_ROUNDS)]
     return statistics.median(speed_ups) > WINNING_SPEED_UP
@@ -86,15 +87,3 @@ class OneDnnProducts(TorchFunctionMode):
             if function is torch.addmm and _suits(args[1], args[2].T, args[0]):
                 return _Linear.apply(args[1], args[2].T, args[0])
         return function(*args, **(kwargs or {}))
-
-
-def FastProducts() -> AbstractContextManager:
-    return fast_products(torch.device("cpu"))
-
-
-def in_pieces(mlp: Any, d_mlp: int) -> Callable:
-    weight = next(mlp.parameters())
-    if not weight.is_cpu:
-        return mlp.forward
-    quicker = shortcuts._QUICKER.get(shortcuts._class_name(mlp)) if weight.dtype == torch.float32 else None
-    return shortcuts._in_pieces(mlp, quicker(mlp) if quicker else mlp.forward, d_mlp)
