@@ -29,5 +29,9 @@ def mlp_output(layer: Layer) -> str:
     return f"blocks.{layer}.hook_mlp_out"
 
 
+def residual_before(layer: Layer) -> str:
+    return f"blocks.{layer}.hook_resid_pre"
+
+
 def residual_after(layer: Layer) -> str:
     return f"blocks.{layer}.hook_resid_post"

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from dispersive_heads.errors import InputError
+from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.engine.attention import TreeAttention
 
 Residual = Float[Tensor, "batch row d_model"]
@@ -29,12 +30,18 @@ TESTED_ARCHITECTURES = {
 }
 
 
+class OutputProjection(NamedTuple):
+    weights: Float[Tensor, "head d_head d_model"]
+    bias: Float[Tensor, "d_model"]
+
+
 class Adapter(ABC):
     def __init__(self, model: Any) -> None:
         self.model, self.cfg = model, model.cfg
         self.layers: int = self.cfg.n_layers
         self.heads: int = self.cfg.n_heads
         self.d_head: int = self.cfg.d_head
+        self.eps: float = getattr(self.cfg, "eps", 1e-5)
         self.device: torch.device = model.embed.W_E.device
         self.dtype: torch.dtype = model.embed.W_E.dtype
 
@@ -45,6 +52,11 @@ class Adapter(ABC):
     @cached_property
     def hook_points(self) -> dict[str, Any]:
         return dict(self.model.hook_dict)
+
+    @cached_property
+    def attention_layers(self) -> list[int]:
+        """Those with softmax attention. The others, such as a hybrid's recurrent layers, have no heads."""
+        return [layer for layer in range(self.layers) if hook_names.head_outputs(layer) in self.hook_points]
 
     def hook_point(self, name: str) -> Any:
         if name not in self.hook_points:
@@ -105,6 +117,9 @@ class Adapter(ABC):
 
     @abstractmethod
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual: ...
+
+    @abstractmethod
+    def output_projection(self, layer: int) -> OutputProjection: ...
 
     @abstractmethod
     def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:

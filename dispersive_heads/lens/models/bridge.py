@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
 from dispersive_heads.lens.engine.attention import Scoring, TreeAttention, rotate
-from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, PerHead, Residual
+from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, OutputProjection, PerHead, Residual
 
 _SEPARATE, _JOINT = "PositionEmbeddingsAttentionBridge", "JointQKVAttentionBridge"
 _COVERED_ATTENTION = {_SEPARATE, _JOINT, "JointQKVPositionEmbeddingsAttentionBridge"}
@@ -66,6 +67,21 @@ class BridgeAdapter(Adapter):
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual:
         output = self.model.blocks[layer](residual, **arguments)
         return output[0] if isinstance(output, tuple) else output
+
+    def output_projection(self, layer: int) -> OutputProjection:
+        linear = self.model.blocks[layer].attn.o.original_component
+        if type(linear) is nn.Linear:
+            weights = linear.weight.T
+            bias = weights.new_zeros(weights.shape[1]) if linear.bias is None else linear.bias
+        elif type(linear).__name__ == "Conv1D":
+            weights, bias = linear.weight, linear.bias
+        else:
+            # A quantised or adapted layer is whatever it does to each unit vector, and to zero.
+            width = getattr(linear, "in_features", self.heads * self.d_head)
+            units = torch.eye(width + 1, width, dtype=self.dtype, device=next(linear.parameters()).device)
+            outputs = linear(units[None])[0]
+            weights, bias = outputs[:-1] - outputs[-1], outputs[-1]
+        return OutputProjection(weights.unflatten(0, (self.heads, -1)), bias)
 
     def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
         attn = self.model.blocks[layer].attn

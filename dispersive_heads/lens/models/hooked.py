@@ -8,7 +8,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from dispersive_heads.lens.engine.attention import Scoring, TreeAttention, rotate
-from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, PerHead, Residual
+from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, OutputProjection, PerHead, Residual
 
 _UNCOVERED_FLAGS = ("use_attention_sinks", "use_dynamic_ntk_rope", "use_logn_attn", "clip_qkv", "load_in_4bit")
 
@@ -45,6 +45,10 @@ class HookedAdapter(Adapter):
 
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual:
         return self.model.blocks[layer](residual)
+
+    def output_projection(self, layer: int) -> OutputProjection:
+        attn = self.model.blocks[layer].attn
+        return OutputProjection(attn.W_O, attn.b_O)
 
     def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
         if self.cfg.use_split_qkv_input or self.cfg.use_attn_in:
