@@ -14,18 +14,20 @@ from dispersive_heads.stats.intervals import Estimate, mean_interval
 
 
 def score(run: xr.Dataset, *, seed: int = 0) -> xr.Dataset:
-    """Scores for every `[prompt, n]`.
-
-    Always: `log_likelihood` of the next sample, and `pit`, its randomised probability integral transform, which is
-    uniform if the densities are calibrated; `calibration_p` tests that (Kolmogorov-Smirnov). Both are NaN at the
-    length that has no next sample.
-
-    With a truth: `hellinger`, `kl` (from the truth), `squared_error`, and the Hellinger `geodesic_distance` and
-    `gaussian_distance` to the two guide curves. A truth that changes with n is taken at each n.
+    """How good each density of a trajectory is, for every `[prompt, n]`.
 
     Args:
         run: A trajectory.
         seed: For the randomisation of `pit` within the next sample's bin.
+
+    Returns:
+        The `log_likelihood` of the next sample, and `pit`, its randomised probability integral transform. Both are NaN
+        at the length that has no next sample. `pit` is uniform if the densities are calibrated, and `calibration_p`
+        tests that (Kolmogorov-Smirnov).
+
+        With a truth, there are also `cross_entropy`, which is the loss of a sweep; `kl`, which is that less the truth's
+        own entropy; `hellinger`; `squared_error`; and the Hellinger `geodesic_distance` and `gaussian_distance` to the
+        two guide curves of `inpca`. A truth that changes with n is taken at each n.
 
     Raises:
         InputError: If `run` is no trajectory, or has dimensions beyond prompt and n.
@@ -42,6 +44,7 @@ def score(run: xr.Dataset, *, seed: int = 0) -> xr.Dataset:
         truth = truth_by_length(run)
         scores |= {
             "hellinger": distances.hellinger(truth, pdf),
+            "cross_entropy": distances.cross_entropy(truth, pdf),
             "kl": distances.kl_divergence(truth, pdf),
             "squared_error": distances.squared_error(truth, pdf),
             "geodesic_distance": _to_guide(guides.distance_to_geodesic, pdf, truth),
