@@ -11,6 +11,7 @@ import dispersive_heads as dh
 from dispersive_heads.cli import main
 from dispersive_heads.cli.options import DEFAULT_MODEL, FormatOptions
 from dispersive_heads.cli.outputs import default_folder
+from dispersive_heads.io.folder import job_of
 
 
 @pytest.fixture
@@ -106,6 +107,7 @@ def test_sweep_on_a_users_column(call, model_folder, tmp_path):
     assert sorted(zip(table["layer"], table["head"], strict=True)) == [(0, 1), (2, 0), (2, 1), (2, 2), (2, 3)]
     assert table["next_sample_loss"].is_monotonic_decreasing
     assert effects.value_range.tolist() == [1.5, 1.8]
+    assert dh.read_samples("mine.csv", column="metres", value_range="auto").value_name == "Metres"
     assert (tmp_path / "out/report.html").exists()
 
 
@@ -235,3 +237,18 @@ def test_bad_input_gets_one_line_and_writes_nothing(call, model_folder, tmp_path
     assert code == 2
     assert printed.startswith("error: ") and message in printed and printed.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_keeps_the_command_that_began_it_and_resumes_under_another(call, model_folder, tmp_path):
+    sweep = ["sweep", "--model", model_folder, *SMALL, "--heads", "2.*", "--out", "my out"]
+    assert call(*sweep)[0] == call(*sweep, "--memory-gb", 1)[0] == 0
+    options = f"--model {model_folder} --digits 1 --prompts 2 --lengths 2,4"
+    assert job_of(tmp_path / "my out").command_line == f"dispersive-heads sweep {options} --heads '2.*' --out 'my out'"
+
+    assert call("extract", "--model", model_folder, *SMALL)[0] == call("fit")[0] == 0
+    fitted = dh.load(tmp_path / "results/fit.nc")
+    assert fitted.command_line == f"dispersive-heads extract {options}"
+    assert fitted.fit_command_line == "dispersive-heads fit"
+
+    dh.sweep(tiny.pair()[1], [[1, 2, 3]], lengths=[2], heads=["2.0"], folder="from-python")
+    assert job_of(tmp_path / "from-python").command_line is None

@@ -17,6 +17,7 @@ from dispersive_heads.cli.options import (
 )
 from dispersive_heads.cli.outputs import check_output_file, default_folder
 from dispersive_heads.errors import InputError, one_of, require_result
+from dispersive_heads.provenance import command_line
 
 EXTRACTED_SAMPLES = 200
 
@@ -170,7 +171,8 @@ def extract(
         longest = max(chosen or [samples.sizes["sample"]])
         check_fits(longest, room, "; cut the numbers into more --prompts, or give shorter --lengths")
         typer.echo(f"{samples.reading} {about_use(samples, longest)}")
-    dh.save(dh.extract(model, samples, lengths=chosen, format=format, memory_gb=runner.memory_gb), out)
+    run = dh.extract(model, samples, lengths=chosen, format=format, memory_gb=runner.memory_gb)
+    dh.save(run.assign_attrs(command_line=command_line.get()), out)
     typer.echo(f"Wrote {out}")
 
 
@@ -188,7 +190,10 @@ def fit(
         raise InputError(f"{trajectory} only holds length 0, where there are no samples to fit a kernel to")
     from dispersive_heads.report.about_densities import about_schedule
 
-    dh.save(fitted := dh.fit_kernel(run), out)
+    fitted = dh.fit_kernel(run).assign_attrs(fit_command_line=command_line.get())
+    if "command_line" in run.attrs:
+        fitted.attrs["command_line"] = run.attrs["command_line"]
+    dh.save(fitted, out)
     if fitted["width"].ndim == 2:
         typer.echo(about_schedule(dh.schedule(fitted)))
     typer.echo(f"Wrote {out}")

@@ -2,23 +2,28 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xarray as xr
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.io.identity import differing_job
 from dispersive_heads.io.ledger import Ledger
+from dispersive_heads.io.lock import sole_writer
 from dispersive_heads.io.storage import DamagedFile, encoded, load, save
+from dispersive_heads.provenance import command_line
 
 MANIFEST = "job.nc"
 # The attribute of a job's record that says that its folder keeps a ledger, and that its model is identified.
 _LAYOUT = "folder_layout"
+# By default NFS remembers for up to a minute that a file was not there.
+NFS_CACHE_SECONDS = 90.0
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class Job:
     @property
     def settings(self) -> dict[str, Any]:
         return json.loads(self.record.attrs["job"])
+
+    @property
+    def command_line(self) -> str | None:
+        """The command that began the job, as it was typed. None if a Python program began it."""
+        return self.record.attrs.get("command_line")
 
     @property
     def is_identified(self) -> bool:
@@ -75,6 +85,8 @@ class Folder:
         return True
 
     def get(self, name: str) -> xr.Dataset:
+        """A result that is known to have been saved, perhaps just now and by another machine."""
+        _wait_until_visible(self._file(name))
         return load(self._file(name))
 
     def put(self, name: str, result: xr.Dataset) -> None:
@@ -98,6 +110,17 @@ class Folder:
         return Ledger(self.path) if (self.path / MANIFEST).exists() else None
 
 
+def _wait_until_visible(file: Path) -> None:
+    deadline = time.monotonic() + NFS_CACHE_SECONDS
+    while not file.exists() and time.monotonic() < deadline:
+        # Listing a folder makes NFS ask the server whether it has changed. The folder itself may be new too.
+        for folder in (file.parent.parent, file.parent):
+            with suppress(FileNotFoundError):
+                os.listdir(folder)
+        if not file.exists():
+            time.sleep(POLL_SECONDS)
+
+
 @contextmanager
 def claim(
     path: str | os.PathLike, settings: dict[str, Any], inputs: xr.Dataset, tolerance: float, outputs: Iterable[str]
@@ -118,21 +141,16 @@ def claim(
     if folder.path.exists() and not folder.path.is_dir():
         raise InputError(f"{path} is a file, not a folder")
     folder.path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.path / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {path}; wait for it, or choose another folder") from None
-    try:
+    with sole_writer(folder.path):
         record = inputs.assign_attrs({"job": json.dumps(settings), _LAYOUT: 1})
+        if typed := command_line.get():
+            record.attrs["command_line"] = typed
         if (job := resumable_job(folder.path)) is None:
             refuse_taken(folder.path, outputs)
             save(record, folder.path / MANIFEST)
         elif difference := differing_job(job.record, record, tolerance):
             raise InputError(f"{path} holds results of another job ({difference}); choose another folder")
         yield folder
-    finally:
-        lock.release()
 
 
 def resumable_job(folder: Path) -> Job | None:

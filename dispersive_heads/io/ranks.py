@@ -1,9 +1,12 @@
 """The processes of a `torchrun` launch. Without one there is a single rank, and nothing to wait for."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
+
+Decision = TypeVar("Decision")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,14 @@ class Ranks:
     def wait(self) -> None:
         if self.state is not None:
             self.state.wait_for_everyone()
+
+    def agree(self, decide: Callable[[], Decision]) -> Decision:
+        """What the first rank decides, on every rank. Each may see a shared folder as it was at another time."""
+        if self.state is None:
+            return decide()
+        from accelerate.utils import broadcast_object_list
+
+        return broadcast_object_list([decide() if self.index == 0 else None])[0]
 
 
 def launched_ranks() -> Ranks:

@@ -61,7 +61,7 @@ def read_samples(
 
     Returns:
         `samples[prompt, sample]`. The attribute `reading` says what was read and left out, and `value_range` holds the
-        range, from which plots show your units.
+        range, from which plots show your units. `value_name` is the column's heading, if it has one.
 
     Raises:
         InputError: If a cell cannot be used, or the file can be read in two ways. The message names the row, and the
@@ -72,9 +72,10 @@ def read_samples(
         options = Options(column, rows, delimiter, decimal_mark, header, sheet, skip_blank, summary_rows)
         if isinstance(path, str | os.PathLike):
             name = Path(path).name
-            values, origin = _read_file(Path(path).expanduser(), options)
+            values, origin, heading = _read_file(Path(path).expanduser(), options)
         else:
-            name = origin = str(getattr(path, "name", None) or "an array")
+            heading = str(getattr(path, "name", None) or "")
+            name = origin = heading or "an array"
             values = _read_array(path, options)
         samples, ends, notes = binned(values, value_range, bins, drop_outside)
         del values  # the largest files need its memory
@@ -84,13 +85,15 @@ def read_samples(
     except InputError as error:
         raise InputError(f"cannot read {path if is_file else 'these values'}: {error}") from None
     attrs: dict[str, Any] = {"target": name, "reading": "; ".join([said, *notes, *dropped]) + "."}
+    if heading:
+        attrs["value_name"] = heading
     if ends is not None:
         attrs["value_range"] = np.array(ends)
     return as_samples(samples, digits=digits).assign_attrs(attrs)
 
 
-def _read_file(source: Path, options: Options) -> tuple[Values, str]:
-    """The values, and words for the part of the file that held them."""
+def _read_file(source: Path, options: Options) -> tuple[Values, str, str]:
+    """The values, words for the part of the file that held them, and their heading if they have one."""
     if not source.is_file():
         raise InputError("there is no such file")
     if (size := source.stat().st_size) > MAX_FILE_BYTES:
@@ -102,7 +105,7 @@ def _read_file(source: Path, options: Options) -> tuple[Values, str]:
             array = np.load(source, allow_pickle=False, mmap_mode="r")
         except (ValueError, EOFError, OSError) as error:
             raise InputError(f"it is not a plain NumPy array ({first_line(error)})") from None
-        return _read_array(array, options), source.name
+        return _read_array(array, options), source.name, ""
     if suffix in _WORKBOOKS:
         from dispersive_heads.io.reading.workbook import sheet_as_text  # openpyxl is slow to import
 
@@ -115,7 +118,7 @@ def _read_file(source: Path, options: Options) -> tuple[Values, str]:
     layout = lay_out(text, options)
     column = f"column {layout.name!r} of " if layout.name else f"column {layout.column + 1} of " * (layout.width > 1)
     origin = f"{column}{within}{source.name}, from row {layout.first.number} on"
-    return read_values(text.content, layout, options), origin
+    return read_values(text.content, layout, options), origin, layout.name or ""
 
 
 def _read_array(array: Any, options: Options) -> Values:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
+from dispersive_heads.density.memory import free_host_bytes
 from dispersive_heads.errors import InputError, finite_number
 from dispersive_heads.lens.models.adapter import Adapter
 from dispersive_heads.lens.prompt.tree import Tree
@@ -15,6 +15,15 @@ from dispersive_heads.lens.prompt.tree import Tree
 CPU_BATCH_ROWS = 1536
 CPU_GRADIENT_ROWS = 576
 ACCELERATOR_BATCH_ROWS = 65536
+# Only CUDA's caching allocator has an error class. These are the words of the CPU's on Linux and macOS, of the CPU's on
+# Windows, of MPS and the CUDA driver, and of cuBLAS and cuDNN.
+_OUT_OF_MEMORY = ("allocate memory", "not enough memory", "out of memory", "invalid buffer size", "alloc_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Budget:
             finite_number("memory_gb", self.cap_gb, positive=True)
 
     def trees(self, adapter: Adapter, tree: Tree, *, patterns: bool = False, gradients: bool = False) -> int:
-        needed, free = _tree_bytes(adapter, tree, patterns, gradients), _free_bytes(adapter.device)
+        needed, free = _tree_bytes(adapter, tree, patterns, gradients), min(map(_free_bytes, _devices(adapter)))
         if needed > free:
             raise InputError(
                 f"one prompt's tree of {tree.size:,} tokens needs about {needed / 2**30:,.1f} GiB, and "
@@ -48,9 +57,8 @@ class Budget:
             try:
                 work(slice(done, done + step))
                 done += step
-            except RuntimeError as error:
-                # The CPU allocator raises a plain RuntimeError.
-                if step == 1 or not (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)):
+            except (RuntimeError, MemoryError) as error:
+                if step == 1 or not is_out_of_memory(error):
                     raise
                 size = step // 2
 
@@ -64,8 +72,16 @@ def _tree_bytes(adapter: Adapter, tree: Tree, patterns: bool, gradients: bool) -
     return max(adapter.dtype.itemsize, 3) * (per_layer * (adapter.layers if gradients else 1) + masks)
 
 
+def _devices(adapter: Adapter) -> set[torch.device]:
+    """A batch passes through every device that holds a block, so it must fit the fullest."""
+    blocks = adapter.model.blocks if adapter.device.type != "cpu" else ()
+    return {adapter.device, *(next(block.parameters()).device for block in blocks)}
+
+
 def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    return psutil.virtual_memory().available
+    if device.type == "mps":
+        return min(free_host_bytes(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    return free_host_bytes()
