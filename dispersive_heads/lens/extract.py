@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from dispersive_heads.density.samples import Lengths, Samples, check_size
@@ -11,6 +13,7 @@ from dispersive_heads.errors import InputError, whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.lens.gate import Gate
 from dispersive_heads.lens.interventions import Intervention, gate_for, settings_of, with_donors
+from dispersive_heads.lens.kept import kept_for, run_key
 from dispersive_heads.lens.orders import over_orders, probes_by_order
 from dispersive_heads.lens.probe import Probe, open_probe
 from dispersive_heads.progress import progress_bar
@@ -18,6 +21,9 @@ from dispersive_heads.provenance import recorded
 from dispersive_heads.task import Task, chosen_format
 
 MAX_ORDERS = 10_000
+
+Densities = tuple[Float[np.ndarray, "prompt n bin"], Float[np.ndarray, "prompt n"]]
+"""The pdf and the format mass."""
 
 
 def extract(
@@ -95,8 +101,27 @@ def read_over_orders(
 
 
 def read_trajectory(probe: Probe, gate: Gate | None = None, *, progress: bool = False) -> xr.Dataset:
+    """A clean run that was made before, on the same state of the model, is not made again."""
+    check_size("the densities", len(probe.values), len(probe.tree.lengths), probe.task.bins)
+    pdf, format_mass = _run(probe, gate, progress) if gate else _clean_run(probe, progress)
+    return probe.samples.assign(pdf=(("prompt", "n", "bin"), pdf), format_mass=(("prompt", "n"), format_mass))
+
+
+def _clean_run(probe: Probe, progress: bool) -> Densities:
+    if (kept := kept_for(probe)) is None:
+        return _run(probe, None, progress)
+    key = run_key(probe)
+    earlier_pdf, earlier_mass = kept.get((key, "pdf")), kept.get((key, "format_mass"))
+    if earlier_pdf is not None and earlier_mass is not None:
+        return earlier_pdf.numpy(), earlier_mass.numpy()
+    pdf, format_mass = _run(probe, None, progress)
+    kept.put((key, "pdf"), torch.from_numpy(pdf))
+    kept.put((key, "format_mass"), torch.from_numpy(format_mass))
+    return pdf, format_mass
+
+
+def _run(probe: Probe, gate: Gate | None, progress: bool) -> Densities:
     shape = len(probe.values), len(probe.tree.lengths), probe.task.bins
-    check_size("the densities", *shape)
     pdf, format_mass = np.empty(shape), np.empty(shape[:2])
 
     def run(prompts: slice) -> None:
@@ -108,4 +133,4 @@ def read_trajectory(probe: Probe, gate: Gate | None = None, *, progress: bool = 
         probe.for_batches(run)
     if np.isnan(pdf).any():
         raise InputError(f"the model's logits are not finite in {probe.provenance['dtype']}; check its hooks and dtype")
-    return probe.samples.assign(pdf=(("prompt", "n", "bin"), pdf), format_mass=(("prompt", "n"), format_mass))
+    return pdf, format_mass
