@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import psutil
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from dispersive_heads.density.memory import free_host_bytes
 from dispersive_heads.errors import InputError
 
 BINS_FOR_DIGITS = {1: 10, 2: 100, 3: 1000}
@@ -30,7 +30,7 @@ def check_size(what: str, *shape: int) -> None:
     size = 8 * np.prod(shape, dtype=float)
     if size > MAX_RESULT_BYTES:
         cause = f"over the limit of {MAX_RESULT_BYTES // 2**30} GiB"
-    elif size > 2**28 and size > (free := psutil.virtual_memory().available) / 2:
+    elif size > 2**28 and size > (free := free_host_bytes()) / 2:
         cause = f"over half of the {free / 2**30:.1f} GiB that are free"
     else:
         return

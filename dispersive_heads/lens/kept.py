@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
+from dispersive_heads.density.memory import free_host_bytes
 from dispersive_heads.lens.engine.hooks import user_hooked
 from dispersive_heads.lens.models.adapter import Adapter
 from dispersive_heads.lens.probe import Probe
@@ -60,13 +60,15 @@ _states: weakref.WeakKeyDictionary[Adapter, Hashable | None] = weakref.WeakKeyDi
 
 def room() -> int:
     """In bytes."""
-    return min(MOST_KEPT_BYTES, int(KEPT_SHARE_OF_FREE * psutil.virtual_memory().available))
+    return min(MOST_KEPT_BYTES, int(KEPT_SHARE_OF_FREE * free_host_bytes()))
 
 
 def kept_for(probe: Probe) -> Kept | None:
     """None where nothing may be kept or used."""
     adapter, everywhere = probe.adapter, nn.modules.module
     if user_hooked(adapter.modules) or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return None
+    if not room():
         return None
     if adapter not in _states:
         _states[adapter] = _state(probe)

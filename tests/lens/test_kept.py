@@ -17,6 +17,12 @@ MEAN = dh.Ablation([(1, 2)])
 every_class = pytest.mark.parametrize("kind", tiny.CLASSES)
 
 
+@pytest.fixture(autouse=True)
+def with_room(monkeypatch):
+    """The other tests keep nothing, so that each of their calls computes."""
+    monkeypatch.setattr(kept, "MOST_KEPT_BYTES", 2**20)
+
+
 def fresh(kind, architecture="llama"):
     model = tiny.wrap(copy.deepcopy(tiny.checkpoint(architecture)), kind)
     dh.extract(model, [1, 2, 3, 4, 5])

@@ -10,7 +10,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
+from dispersive_heads.density.memory import free_host_bytes
 
 # Option numbers, from malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -33,7 +33,7 @@ def freed_memory_kept() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, SETTLED_MMAP_BYTES)
-    libc.mallopt(M_TRIM_THRESHOLD, min(MOST_KEPT_BYTES, int(KEPT_SHARE_OF_FREE * psutil.virtual_memory().available)))
+    libc.mallopt(M_TRIM_THRESHOLD, min(MOST_KEPT_BYTES, int(KEPT_SHARE_OF_FREE * free_host_bytes())))
     _keeping = True
     try:
         yield
