@@ -1,3 +1,7 @@
+"""The manual's examples are written for a real model, at sizes that can detect something. Here they are shrunk."""
+
+import functools
+import inspect
 import re
 from pathlib import Path
 
@@ -10,24 +14,68 @@ import dispersive_heads as dh
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
+# GPT-2's heads and hook points, and those of the planted model that stand in for them.
+STAND_INS = {'"10.2"': '"1.0"', '"7.11"': '"1.6"', '"7.10"': '"1.2"', '"8.1"': '"1.1"', '"4.10"': '"0.0"'}
+STAND_INS |= {"blocks.10.": "blocks.1."}
+# A target's prompts are divided by this.
+FEWER_PROMPTS = 8
+# The largest value that each of these options may have.
+SMALL = {
+    "dose_slopes": {"prompts": 4},
+    "extract": {"orders": 2},
+    "find_heads": {"prompts": 4},
+    "head_kernels": {"prompts": 8},
+    "kernel_controls": {"prompts": 2},
+    "trace_narrowing": {"few": 2, "repeats": 3, "count": 2, "prompts": 2, "orders": 1},
+    "trace_order": {"length": 4, "count": 2, "prompts": 2},
+}
+
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    """On a small model that does the task, in place of the download."""
-    if any("plot.export" in example for example in examples(page)):
-        pytest.importorskip("browser").chromium()
+def for_planted_model(example):
+    for real, stand_in in STAND_INS.items():
+        example = example.replace(real, stand_in)
+
+    def fewer(match):
+        prompts = int(match[2])
+        return f"{match[1]}{prompts // FEWER_PROMPTS if prompts >= 2 * FEWER_PROMPTS else prompts}"
+
+    return re.sub(r"(\.sample\(\w+, prompts=)(\d+)", fewer, example)
+
+
+def shrunk(function, limits):
+    @functools.wraps(function)
+    def call(*args, **options):
+        bound = inspect.signature(function).bind(*args, **options)
+        bound.apply_defaults()
+        bound.arguments.update({name: min(bound.arguments[name], most) for name, most in limits.items()})
+        return function(*bound.args, **bound.kwargs)
+
+    return call
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """A small model that does the task, in place of the download, and small options."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dh, "load_model", lambda *_, **__: planted.build("digits+text"))
+    for name, limits in SMALL.items():
+        monkeypatch.setattr(dh, name, shrunk(getattr(dh, name), limits))
     (tmp_path / "mine.csv").write_text(
         "id,height\n" + "".join(f"{i},{x:.2f}\n" for i, x in enumerate(np.linspace(1.5, 2, 60)))
     )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples_run(page, small):
+    if any("plot.export" in example for example in examples(page)):
+        pytest.importorskip("browser").chromium()
     names = {}
     for example in examples(page):
-        exec(compile(example, page.name, "exec"), names)
+        exec(compile(for_planted_model(example), page.name, "exec"), names)
     assert names["dh"] is dh
 
 
