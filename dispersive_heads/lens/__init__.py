@@ -7,6 +7,8 @@ from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.ablation import Ablation, Heads, head_mask, head_pairs
 from dispersive_heads.lens.aligned import AtReaders
 from dispersive_heads.lens.direct import DirectPaths, RowStore, decompose
+from dispersive_heads.lens.edges.gate import EdgeGate
+from dispersive_heads.lens.edges.graph import Edge, Graph
 from dispersive_heads.lens.engine.paths import Start, Tap
 from dispersive_heads.lens.extract import read_over_orders, read_trajectory
 from dispersive_heads.lens.gate import Gate
@@ -36,7 +38,10 @@ __all__ = [
     "Ablation",
     "AtReaders",
     "DirectPaths",
+    "Edge",
+    "EdgeGate",
     "Gate",
+    "Graph",
     "Heads",
     "Intervention",
     "PerHead",

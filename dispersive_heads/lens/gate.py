@@ -48,7 +48,7 @@ class Gate:
     def over(cls, probe: Probe, sites: Sites, ablation: Ablation) -> "Gate":
         """On any sites, with the ablation's method, donors, roles and dose."""
         replacement = replacement_for(probe, ablation, [site.hook for site in sites.flat])
-        return cls(sites, replacement, probe.adapter.heads, _rows_with(probe, ablation.roles), 1 - ablation.dose)
+        return cls(sites, replacement, probe.adapter.heads, rows_with(probe, ablation.roles), 1 - ablation.dose)
 
     def on(self, probe: Probe) -> "Gate":
         """For other prompts on the same tree, without running the donors again."""
@@ -56,6 +56,10 @@ class Gate:
 
     def under(self, background: "Gate | None") -> "Gate":
         return replace(self, background=background)
+
+    def passing(self, prompts: slice, layers: range) -> list[Tap]:
+        """For the one run through `layers` that all cells share, before they restart above them."""
+        return [] if self.background is None else self.background.taps(prompts, layers=layers)
 
     @cached_property
     def _hooks(self) -> list[_Hook]:
@@ -100,7 +104,7 @@ class Gate:
         return gate
 
 
-def _rows_with(probe: Probe, roles: Iterable[str] | None) -> Bool[Tensor, "row"] | None:
+def rows_with(probe: Probe, roles: Iterable[str] | None) -> Bool[Tensor, "row"] | None:
     if roles is None:
         return None
     spelling = probe.tree.spelling

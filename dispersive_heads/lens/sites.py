@@ -14,15 +14,28 @@ Sites = Shaped[np.ndarray, "*grid"]
 
 @dataclass(frozen=True)
 class Site:
-    kind: Literal["head", "attention", "mlp", "sink"]
-    """One head's output, that of all a layer's heads, an MLP's, or one head's score for the sink."""
+    kind: Literal["head", "attention", "mlp", "sink", "embed", "logits"]
+    """One head's output, that of all a layer's heads, an MLP's, or one head's score for the sink; or, as the ends of
+    edges, the stream that enters the first layer and the one that leaves the last."""
     layer: int
     head: int | None = None
 
     @property
     def hook(self) -> str:
-        by_kind = {"mlp": hook_names.mlp_output, "sink": hook_names.scores}
+        by_kind = {
+            "mlp": hook_names.mlp_output,
+            "sink": hook_names.scores,
+            "embed": hook_names.residual_before,
+            "logits": hook_names.residual_after,
+        }
         return by_kind.get(self.kind, hook_names.head_outputs)(self.layer)
+
+    @property
+    def name(self) -> str:
+        """Such as `4.10`, `mlp0` or `embed`."""
+        if self.head is not None:
+            return f"{self.layer}.{self.head}"
+        return self.kind if self.kind in ("embed", "logits") else f"{self.kind}{self.layer}"
 
     @property
     def units(self) -> slice:

@@ -160,7 +160,7 @@ def test_bad_requests_are_named(options, message):
 def test_a_sweep_with_nothing_to_score_is_refused_before_any_run(monkeypatch):
     model = tiny.pair()[1]
     assert dh.sweep(model, [1, 2, 3], heads=["0.0"]).n.values.tolist() == [2]
-    monkeypatch.setattr("dispersive_heads.heads.ablate.sweep.read_trajectory", None)
+    monkeypatch.setattr("dispersive_heads.heads.ablate.each.read_trajectory", None)
     with pytest.raises(dh.InputError, match="none follows length 5; give a length of at most 4"):
         dh.sweep(model, SAMPLES.samples.values, lengths=[5])
 

@@ -41,8 +41,7 @@ class CellRunner:
     def _advance(self, layer: int) -> None:
         if layer < self._start.layer:
             self._start = self._probe.start(self._prompts)
-        background, passed = self._gate.background, range(self._start.layer, layer)
-        taps = [] if background is None else background.taps(self._prompts, layers=passed)
+        taps = self._gate.passing(self._prompts, range(self._start.layer, layer))
         self._start = self._probe.path.advance(self._start, layer, taps)
 
     def _batch(self, start: Start, cells: Cells) -> Readout:

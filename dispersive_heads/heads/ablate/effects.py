@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import xarray as xr
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.fit import fit_kernel
@@ -107,10 +108,12 @@ def noise_floor(
     return known_mean(abs(change).reshape(len(change), -1))
 
 
-def on_grid(cells: xr.Dataset, present: Bool[np.ndarray, "*grid"]) -> xr.Dataset:
-    """Spread the `cell` dimension over `layer` and, for heads, `head`. Sites left out are NaN, or False."""
-    dims = ("layer", "head")[: present.ndim]
-    grid = cells.drop_dims("cell").assign_coords(dict(zip(dims, map(np.arange, present.shape), strict=True)))
+def on_grid(
+    cells: xr.Dataset, present: Bool[np.ndarray, "*grid"], labels: dict[str, ArrayLike] | None = None
+) -> xr.Dataset:
+    """Spread the `cell` dimension over those of `labels`; by default layer and head. Sites left out are NaN, or False."""
+    labels = labels or {name: np.arange(size) for name, size in zip(("layer", "head"), present.shape, strict=False)}
+    dims, grid = tuple(labels), cells.drop_dims("cell").assign_coords(labels)
     for name, variable in cells.data_vars.items():
         if "cell" in variable.dims:
             ordered = variable.transpose("cell", ...)

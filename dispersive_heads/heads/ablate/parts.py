@@ -16,6 +16,7 @@ from dispersive_heads.progress import progress_bar
 # The limits are fixed, so that any machine can resume the work.
 PROMPTS_PER_PART = 8
 ROWS_PER_PART = 2048
+CELLS_PER_PART = 128
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class _Part:
     cells: slice
     cost: int
     """In runs of one block."""
+    earlier: int
+    """How many of the layer's sites are in parts before this one."""
 
     @property
     def name(self) -> str:
-        return f"prompts-{self.prompts.start}-{self.prompts.stop - 1}-layer-{self.layer}"
+        name = f"prompts-{self.prompts.start}-{self.prompts.stop - 1}-layer-{self.layer}"
+        return f"{name}-from-{self.earlier}" if self.earlier else name
 
 
 def ablate_each(
@@ -50,9 +54,9 @@ def ablate_each(
     outputs = cells[["pdf", "format_mass"]]
 
     parts = _parts(probe, layers_of(gate.sites[chosen]))
-    pending = [part for part in parts if store is None or not store.has(part.name)]
-    ranks.wait()  # every rank has the same list before any adds to the folder
-    mine = pending[ranks.index :: ranks.count]
+    # Every rank has the same list before any adds to the folder.
+    done = ranks.agree(lambda: {part.name for part in parts if store is not None and store.has(part.name)})
+    mine = [part for part in parts if part.name not in done][ranks.index :: ranks.count]
 
     with progress_bar("sweep", sum(part.cost for part in mine), "block", progress and ranks.index == 0) as bar:
         for prompts, same_prompts in groupby(mine, key=lambda part: part.prompts):
@@ -80,8 +84,11 @@ def _parts(probe: Probe, layer_of_cell: np.ndarray) -> list[_Part]:
     group = count if probe.has_user_hooks else max(1, min(PROMPTS_PER_PART, ROWS_PER_PART // probe.tree.size))
     parts = []
     for first in range(0, count, group):
+        prompts = slice(first, min(first + group, count))
         for layer in np.unique(layer_of_cell).tolist():
             start, stop = np.searchsorted(layer_of_cell, [layer, layer + 1]).tolist()
-            cost = (stop - start) * (probe.adapter.layers - layer)
-            parts.append(_Part(slice(first, min(first + group, count)), layer, slice(start, stop), cost))
+            for cell in range(start, stop, CELLS_PER_PART):
+                cells = slice(cell, min(cell + CELLS_PER_PART, stop))
+                cost = (cells.stop - cells.start) * (probe.adapter.layers - layer)
+                parts.append(_Part(prompts, layer, cells, cost, cell - start))
     return parts

@@ -7,37 +7,22 @@
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
-from dispersive_heads.density.samples import Lengths, Samples, check_size
+from dispersive_heads.density.samples import Lengths, Samples
 from dispersive_heads.errors import InputError, one_of, whole_number
 from dispersive_heads.format import Format
-from dispersive_heads.heads.ablate.attribution import gate_gradients, leading
+from dispersive_heads.heads.ablate.each import Job, effects_of_each
 from dispersive_heads.heads.ablate.effects import (
     Metric,
-    compare,
-    evaluate,
     named_metrics,
-    noise_floor,
-    on_grid,
-    summarise,
-    with_estimates,
 )
-from dispersive_heads.heads.ablate.leaders import with_verdicts
-from dispersive_heads.heads.ablate.loss import Loss
-from dispersive_heads.heads.ablate.parts import ablate_each
-from dispersive_heads.io.folder import Folder, claim
-from dispersive_heads.io.ranks import Ranks, launched_ranks
 from dispersive_heads.lens import (
     Ablation,
     Gate,
@@ -50,15 +35,9 @@ from dispersive_heads.lens import (
     head_sites,
     layer_sites,
     open_probe,
-    precise,
-    read_trajectory,
-    rounding_noise,
-    same_model_tolerance,
     settings_of,
-    with_donors,
 )
 from dispersive_heads.provenance import recorded
-from dispersive_heads.stats.intervals import known_mean
 from dispersive_heads.task import Task, chosen_format
 
 SCREENED_SITES = 20
@@ -115,74 +94,35 @@ def sweep(
     task = Task.given(samples, lengths=lengths, truth=truth, digits=digits, format=format, seed=seed)
     metrics, ablation = named_metrics(metric), Ablation((), method, donors=donors, roles=roles, seed=seed)
     screened = 0 if screen is False else SCREENED_SITES if screen is True else whole_number("screen", screen)
-    ranks = Ranks() if folder is None else launched_ranks()
     with open_probe(model, task.at_usual_lengths(scored=True), memory_gb=memory_gb) as probe:
         grid, asked = _sites(probe, over, heads)
-        check_size("the sweep's densities", grid.size, len(probe.values), len(probe.tree.lengths), task.bins)
-        loss, background = Loss.of(probe.samples), gate_for(probe, ablate)
-        gate = Gate.over(probe, grid[asked], ablation).under(background)
-        clean = read_trajectory(probe, background)
-        for name, function in metrics.items():
-            evaluate(name, function, clean)  # a metric that fails does so before the long work
-        jittered = rounding_noise(probe, background)
-
+        gate = Gate.over(probe, grid[asked], ablation).under(gate_for(probe, ablate))
         settings = {name: ablation.settings[name] for name in ("method", "roles", "seed")}
         settings |= {"over": over, "lengths": probe.tree.lengths.tolist(), "screen": screened}
-        settings |= {"heads": None if asked.all() else np.argwhere(asked).tolist(), "ablate": settings_of(ablate)}
-        job = {"command": "sweep", "dtype": probe.provenance["dtype"], "format": asdict(task.format)} | settings
-        inputs = with_donors(clean, gate).assign_attrs(probe.provenance)
-        with _workspace(folder, ranks, job, inputs, same_model_tolerance(clean, jittered)) as store:
-            ablated, gradients = asked, np.full((*grid.shape, len(probe.values)), np.nan)
-            if screened:
-                gradients[asked] = _gradients(probe, gate, loss, store, ranks)
-                # By root mean square: a site whose gradients cancel across prompts still has a second-order effect.
-                ablated = leading(known_mean(gradients**2), screened)
-            cells = ablate_each(probe, gate, clean, ablated[asked], store, ranks, progress)
-
-    device = probe.adapter.device if precise(probe.adapter.device) == torch.float64 else torch.device("cpu")
-    result = on_grid(summarise(compare(cells, clean, metrics, device)), ablated)
-    result["exact"] = result["broken"].copy(data=ablated)
-    result["noise_floor"] = "measure", noise_floor(jittered, clean, metrics, device)
-    if screened:
-        result = with_estimates(result, gradients)
-    return recorded(with_donors(with_verdicts(result), gate), probe.provenance, **settings).assign_attrs(over=over)
+        settings |= {
+            "heads": None if asked.all() else np.argwhere(asked).tolist(),
+            "ablate": settings_of(ablate),
+        }
+        job = None if folder is None else Job(folder, {"command": "sweep"} | settings)
+        result = effects_of_each(probe, gate, asked, metrics, screened=screened, job=job, progress=progress)
+    return recorded(result, probe.provenance, **settings).assign_attrs(over=over)
 
 
 def _sites(probe: Probe, over: str, heads: Heads | None) -> tuple[Sites, Bool[np.ndarray, "*grid"]]:
     """All sites of the kind, and which of them were asked for."""
     layers = probe.adapter.layers
+    attends = np.isin(np.arange(layers), probe.adapter.attention_layers)
     if one_of("over", over, ("heads", "mlps", "layers")) != "heads":
         if heads is not None:
             raise InputError(f"heads chooses among heads, so it cannot go with over={over!r}")
-        return layer_sites("mlp" if over == "mlps" else "attention", layers), np.ones(layers, dtype=bool)
+        if over == "layers":
+            return layer_sites("attention", layers), attends
+        grid = layer_sites("mlp", layers)
+        if not (has_mlp := np.array([site.hook in probe.adapter.hook_points for site in grid])).any():
+            raise InputError("this model has no MLPs to sweep")
+        return grid, has_mlp
     grid = head_sites(layers, probe.adapter.heads)
-    asked = np.ones(grid.shape, dtype=bool) if heads is None else head_mask(heads, *grid.shape)
+    asked = np.broadcast_to(attends[:, None], grid.shape).copy() if heads is None else head_mask(heads, *grid.shape)
     if not asked.any():
         raise InputError("heads is empty")
     return grid, asked
-
-
-@contextmanager
-def _workspace(
-    path: str | os.PathLike | None, ranks: Ranks, job: dict[str, Any], inputs: xr.Dataset, tolerance: float
-) -> Iterator[Folder | None]:
-    if path is None:
-        yield None
-        return
-    with ExitStack() as stack:
-        if ranks.index == 0:
-            stack.enter_context(claim(path, job, inputs, tolerance, ("parts", "sweep.*")))
-        ranks.wait()
-        yield Folder(Path(path).expanduser() / "parts")
-
-
-def _gradients(
-    probe: Probe, gate: Gate, loss: Loss, store: Folder | None, ranks: Ranks
-) -> Float[np.ndarray, "site prompt"]:
-    if store is None:
-        return gate_gradients(probe, gate, loss)
-    # One rank decides, so that rounding cannot give two ranks different sites.
-    if ranks.index == 0 and not store.has("estimate"):
-        store.put("estimate", xr.Dataset({"estimate": (("site", "prompt"), gate_gradients(probe, gate, loss))}))
-    ranks.wait()
-    return store.get("estimate")["estimate"].values

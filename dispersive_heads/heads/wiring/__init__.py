@@ -1,0 +1,1 @@
+"""What feeds what: path patches, and the edges of a circuit."""
