@@ -65,7 +65,7 @@ def fit_account(run: xr.Dataset, account: Account, device: str | torch.device | 
     lower, upper = (bound.numpy() for bound in account.bounds(account.axes[0]))
     on_bound = ((parameters < lower + ON_BOUND) | (parameters > upper - ON_BOUND)).any(-1)
     result = run.assign(
-        pdf=pdf.copy(data=fitted),
+        pdf=pdf.variable.copy(data=fitted),
         residual=(pdf.dims[:-1], np.where(run["n"].values > 0, hellinger(pdf.values, fitted), np.nan)),
         on_bound=(pdf.dims[:-1], on_bound),
     )
@@ -125,4 +125,5 @@ def fit_kernel(run: xr.Dataset, *, device: str | torch.device | None = None) -> 
         InputError: If `run` holds no densities, or they no longer match its samples.
     """
     run = as_trajectory(run)
-    return with_kernel(fit_account(run, kernel_account(run.sizes["bin"]), device)).assign(observed_pdf=run["pdf"])
+    solution = fit_account(run, kernel_account(run.sizes["bin"]), device)
+    return with_kernel(solution).assign(observed_pdf=run["pdf"].variable)

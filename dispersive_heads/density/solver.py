@@ -93,13 +93,13 @@ def _grid_optima(
     account: Account, summary: Float[Tensor, "context ..."], roots: Float[Tensor, "context case bin"]
 ) -> tuple[Float[Tensor, "context case start parameter"], Float[Tensor, "context case start"]]:
     grid = torch.cartesian_prod(*account.axes).reshape(-1, len(account.axes)).to(roots)
-    at_once = max(4, SCORED_AT_ONCE // (len(grid) * roots.shape[-1]))
+    summaries, targets = summary.float(), roots.float()
     overlaps = []
-    for summaries, targets in zip(summary.float().split(at_once), roots.float().split(at_once), strict=True):
-        weights = account.weights(summaries, grid[None].float())
+    for candidates in grid.float().split(max(4, SCORED_AT_ONCE // max(summary.numel(), roots[:, 0].numel()))):
+        weights = account.weights(summaries, candidates[None])
         scale = weights.sum(-1).rsqrt_()
         overlaps.append(targets @ weights.sqrt_().mT * scale[:, None])
-    overlap = torch.cat(overlaps).nan_to_num_(0.0)
+    overlap = torch.cat(overlaps, dim=-1).nan_to_num_(0.0)
 
     neighbourhood = overlap.unflatten(-1, [len(axis) for axis in account.axes])
     for axis in range(2, neighbourhood.ndim):
