@@ -13,6 +13,7 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.paths import Tap
 from dispersive_heads.lens.kept import kept_for, room, run_key
 from dispersive_heads.lens.probe import Probe
+from dispersive_heads.progress import inner_bar
 
 DonorSamples = Int[np.ndarray, "donor sample"]
 ByHook = dict[str, Float[Tensor, "#donor position ..."]]
@@ -91,6 +92,8 @@ def _run(probe: Probe, own_rows: Int[np.ndarray, "donor position"], hooks: list[
             return hook, tap
 
         probe.path.visit(probe.start(batch), [collect(hook) for hook in filled])
+        bar.update(batch.stop - batch.start)
 
-    probe.for_batches(run)
+    with inner_bar("donors", donors, "prompt") as bar:
+        probe.for_batches(run)
     return found
