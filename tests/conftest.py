@@ -1,3 +1,4 @@
+import huggingface_hub
 import pytest
 import tiny
 import torch
@@ -15,3 +16,19 @@ def model_folder(tmp_path_factory):
     tiny.checkpoint("mistral").save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Makes a folder for a commit of `owner/model` in an empty, offline cache of the Hugging Face hub."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def commit(branch, digit, name="owner/model"):
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (folder := repository / "snapshots" / (40 * digit)).mkdir(parents=True)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / branch).write_text(folder.name)
+        return folder
+
+    return commit

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 
 import dispersive_heads as dh
 from dispersive_heads.cli import main
@@ -155,7 +156,8 @@ def test_default_folders_tell_models_and_formats_apart(tmp_path, monkeypatch):
     folders = [
         default_folder("run", model, form) for model in models for form in (plain, dh.Format(" "), dh.Format("\n"))
     ]
-    assert len(set(folders)) == len(folders)
+    folders += [default_folder("run", "a/b", plain, revision=each) for each in (None, "step1", "pr/1", "pr_1", "../..")]
+    assert len(set(folders)) == len(folders) and {folder.parent.name for folder in folders} == {"results"}
     assert default_folder("run", DEFAULT_MODEL, plain).as_posix() == "results/run-SmolLM2-135M"
     assert default_folder("run", str(tmp_path / "a/final"), plain) == default_folder("run", "./a/final/", plain)
 
@@ -252,3 +254,22 @@ def test_a_folder_keeps_the_command_that_began_it_and_resumes_under_another(call
 
     dh.sweep(tiny.pair()[1], [[1, 2, 3]], lengths=[2], heads=["2.0"], folder="from-python")
     assert job_of(tmp_path / "from-python").command_line is None
+
+
+def test_a_revision_is_loaded_recorded_and_given_its_own_folder(call, hub, tmp_path):
+    checkpoint_at(hub("main", "a"))
+    early = checkpoint_at(hub("step8", "b"), seed=1)
+    (early / "model.safetensors").unlink()
+    torch.save(tiny.checkpoint(seed=1).state_dict(), early / "pytorch_model.bin")
+    sweep = ["sweep", "--model", "owner/model", *SMALL, "--heads", "2.0"]
+    code, printed = call(*sweep, "--revision", "step8")
+    assert code == 2 and "--allow-bin" in printed
+    assert call(*sweep)[0] == call(*sweep, "--revision", "step8", "--allow-bin")[0] == 0
+    for folder, digit, seed in [("sweep-owner--model", "a", 0), ("sweep-owner--model@step8", "b", 1)]:
+        effects = dh.load(tmp_path / "results" / folder / "sweep.nc")
+        forward = tiny.hf_forward(tiny.checkpoint(seed=seed))
+        expected, _ = tiny.plain_trajectory(forward, tiny.tokenizer(), effects.samples.values, [2, 4], digits=1)
+        np.testing.assert_allclose(effects.clean_pdf, expected, atol=1e-5)
+        assert effects.revision == 40 * digit
+    for command in ("run", "extract"):
+        assert "with the revision 'step9'" in call(command, "--model", "owner/model", "--revision", "step9")[1]

@@ -58,7 +58,7 @@ def run(
     from dispersive_heads.study import run_study
 
     variants = ["quick"] * quick + [f"seed{seed}"] * bool(seed)
-    out = (out or default_folder("run", runner.model, format, *variants)).expanduser()
+    out = (out or default_folder("run", runner.model, format, *variants, revision=runner.revision)).expanduser()
     check_room(out, "run")
     if own is not None:
         typer.echo(own.reading)
@@ -106,14 +106,15 @@ def sweep(
     from dispersive_heads.report.write import check_room, write_report
     from dispersive_heads.task import USUAL_LENGTHS, Task
 
-    out = (out or default_folder("sweep", runner.model, format, *[over] * (over != "heads"))).expanduser()
+    variants = [over] * (over != "heads")
+    out = (out or default_folder("sweep", runner.model, format, *variants, revision=runner.revision)).expanduser()
     check_room(out, "sweep")
     ranks = launched_ranks()
     if samples is not None and ranks.index == 0:
         swept = Task.given(samples, lengths=chosen).at_usual_lengths(scored=True).lengths or ()
         # With no truth, the number after the longest context is the one that is scored.
         typer.echo(f"{samples.reading} {about_use(samples, max(swept) + 1)}")
-    model = runner.load(ranks.device)
+    model = runner.load()
     if samples is None:
         longest = max(chosen or USUAL_LENGTHS)
         check_fits(longest, samples_that_fit(model, format, digits))

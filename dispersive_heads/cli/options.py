@@ -23,7 +23,13 @@ _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str, Option(help="A Hugging Face name, or a local folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Option(help="A Hugging Face name or local folder, of a model or a PEFT adapter.")] = (
+        DEFAULT_MODEL
+    )
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub, such as step1000.")] = None
+    allow_bin: Annotated[
+        bool, Option("--allow-bin", help="Read .bin weights, which are pickles, with PyTorch's weights-only loader.")
+    ] = False
     device: Annotated[
         str | None,
         Option(help="cpu, cuda, cuda:1, ...; or auto, to spread the model over all GPUs.  [default: CUDA if present]"),
@@ -33,10 +39,9 @@ class ModelOptions:
         float | None, Option(help="The most working memory to plan for, in GiB.  [default: half of what is free]")
     ] = None
 
-    def load(self, default_device: str | None = None) -> Any:
-        if self.device == "auto":
-            return dh.load_model(self.model, device_map="auto", dtype=self.dtype)
-        return dh.load_model(self.model, device=self.device or default_device, dtype=self.dtype)
+    def load(self) -> Any:
+        place: dict[str, Any] = {"device_map": "auto"} if self.device == "auto" else {"device": self.device}
+        return dh.load_model(self.model, revision=self.revision, dtype=self.dtype, allow_bin=self.allow_bin, **place)
 
 
 @dataclass(frozen=True)

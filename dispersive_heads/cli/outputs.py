@@ -9,10 +9,10 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.format import Format
 
 
-def default_folder(command: str, model: str, format: Format, *variants: str) -> Path:
-    """Under `results/`, and never the same for two models or two prompt formats."""
+def default_folder(command: str, model: str, format: Format, *variants: str, revision: str | None = None) -> Path:
+    """Under `results/`, and never the same for two models, revisions or prompt formats."""
     formats = [] if format == Format() else [f"format-{_tag(repr(format))}"]
-    return Path("results", "-".join([command, _model_name(model), *variants, *formats]))
+    return Path("results", "-".join([command, _model_name(model) + _revision_name(revision), *variants, *formats]))
 
 
 def _model_name(model: str) -> str:
@@ -21,6 +21,13 @@ def _model_name(model: str) -> str:
         return f"{_safe(local.resolve().name)}-{_tag(str(local.resolve()))}"
     # The hub allows no double hyphen in a name, so two names cannot meet.
     return Path(model).name if model == DEFAULT_MODEL else _safe(model.replace("/", "--"))
+
+
+def _revision_name(revision: str | None) -> str:
+    """After an @, which no model's name has. Where a character such as / had to go, a tag keeps two names apart."""
+    if revision is None:
+        return ""
+    return f"@{revision}" if _safe(revision) == revision else f"@{_safe(revision)}-{_tag(revision)}"
 
 
 def _safe(name: str) -> str:

@@ -15,10 +15,6 @@ class Ranks:
     count: int = 1
     state: Any = None
 
-    @property
-    def device(self) -> str | None:
-        return None if self.state is None else str(self.state.device)
-
     def close(self) -> None:
         if self.state is not None:
             self.state.destroy_process_group()

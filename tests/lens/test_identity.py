@@ -41,8 +41,3 @@ def test_compatibility_mode_is_recorded():
     model = tiny.wrap(tiny.checkpoint("gpt2"), "bridge")
     model.enable_compatibility_mode(disable_warnings=True)
     assert "compatibility mode" in identity(model)["weight_processing"]
-
-
-def test_a_hugging_face_object_is_refused_with_the_way_forward():
-    with pytest.raises(dh.InputError, match="not a LlamaForCausalLM; .*save_pretrained"):
-        dh.load_model(tiny.pair()[0])

@@ -7,11 +7,13 @@ import warnings
 from typing import Any
 
 import torch
+from torch import nn
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens.pretrained import weight_conversions
 
-from dispersive_heads.lens.models.bridge import rope_type, sliding_windows
+from dispersive_heads.lens.models.reference import Reference
 from dispersive_heads.lens.models.tokenizer import give_tokenizer
+from dispersive_heads.lens.models.widening import HALVES, widened
 
 _CONVERTERS = {
     "gemma": "convert_gemma_weights",
@@ -27,10 +29,12 @@ _CONVERTERS = {
 _ACTIVATIONS = {"gelu_new": "gelu_pytorch_tanh", "swish": "silu"}
 
 
-def as_hooked_transformer(checkpoint: Any, tokenizer: Any, name: str, device: torch.device) -> Any | None:
-    """None where the result would not be the same model. The weights are shared, not copied."""
+def as_hooked_transformer(
+    checkpoint: Any, tokenizer: Any, name: str, device: torch.device, reference: Reference | None = None
+) -> Any | None:
+    """None for an architecture that it lacks, or where it departs from `reference`. Weights are shared, not copied."""
     config = checkpoint.config
-    if config.model_type not in _CONVERTERS or rope_type(config) not in ("default", "llama3"):
+    if config.model_type not in _CONVERTERS or _rope_type(config) not in ("default", "llama3"):
         return None
     cfg = HookedTransformerConfig(
         **_settings(config),
@@ -40,18 +44,37 @@ def as_hooked_transformer(checkpoint: Any, tokenizer: Any, name: str, device: to
         device=str(device),
         init_weights=False,
     )
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    # What is derived, such as rotary tables and Gemma's gains, is rounded last, since that would blur the comparison.
+    with torch.no_grad(), widened(cfg.dtype), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         model = HookedTransformer(cfg, move_to_device=False)
-    with torch.no_grad():
         weights = getattr(weight_conversions, _CONVERTERS[config.model_type])(checkpoint, cfg)
-    weights = {key: value.detach().to(cfg.dtype) for key, value in weights.items()}
+    weights = {key: value.detach() for key, value in weights.items()}
+    if cfg.dtype not in HALVES:
+        weights = {key: value.to(cfg.dtype) for key, value in weights.items()}
     if weights["unembed.W_U"].data_ptr() == weights["embed.W_E"].data_ptr():
         weights["unembed.W_U"] = weights["unembed.W_U"].clone()
     # Assigning keeps Hugging Face's memory layout, which spares a transposed copy of each weight in every forward.
     model.load_state_dict(weights, strict=False, assign=True)
+    del weights
     give_tokenizer(model, tokenizer)
-    model.to(device, print_details=False)
-    return model if _agree(model, checkpoint) else None
+    # As a string: of a torch.device, TransformerLens keeps the type and drops the index.
+    model.to(str(device), print_details=False)
+    if reference is not None and reference.difference(model.eval()):
+        return None
+    return nn.Module.to(model, cfg.dtype)
+
+
+def _rope_type(config: Any) -> str:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+
+
+def _sliding_windows(config: Any) -> list[int | None]:
+    """Each layer's attention window."""
+    # These keys can be left over in a config whose architecture does not read them.
+    window = None if config.model_type in ("gemma", "llama") else getattr(config, "sliding_window", None)
+    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -86,7 +109,7 @@ def _settings(config: Any) -> dict[str, Any]:
         "rotary_base": rope["rope_theta"],
         "rotary_dim": int(d_head * rope.get("partial_rotary_factor", 1)),
     }
-    if rope_type(config) == "llama3":
+    if _rope_type(config) == "llama3":
         settings |= {
             "use_NTK_by_parts_rope": True,
             "NTK_by_parts_factor": rope["factor"],
@@ -106,7 +129,7 @@ def _settings(config: Any) -> dict[str, Any]:
         "gated_mlp": True,
         "use_qk_norm": kind == "qwen3",
     }
-    if any(windows := sliding_windows(config)):
+    if any(windows := _sliding_windows(config)):
         kinds = ["local" if window else "global" for window in windows]
         settings |= {"use_local_attn": True, "window_size": config.sliding_window, "attn_types": kinds}
     if kind == "gemma2":
@@ -117,12 +140,3 @@ def _settings(config: Any) -> dict[str, Any]:
             "output_logits_soft_cap": config.final_logit_softcapping or -1.0,
         }
     return settings
-
-
-def _agree(model: Any, checkpoint: Any) -> bool:
-    tokens = torch.arange(min(8, model.cfg.n_ctx))[None] * 7 % model.cfg.d_vocab
-    with torch.no_grad():
-        ours = model(tokens.to(model.cfg.device)).float().log_softmax(-1).cpu()
-        theirs = checkpoint(tokens).logits.float().log_softmax(-1)
-    tolerance = 1e-3 if checkpoint.dtype.itemsize >= 4 else 0.2
-    return bool((ours - theirs).abs().mean() <= tolerance * theirs.std())
