@@ -30,9 +30,10 @@ from dispersive_heads.lens.prompt.readout import Readout, log_density, precise
 from dispersive_heads.lens.prompt.tree import Tree
 from dispersive_heads.lens.rounding import rounding_noise, same_model_tolerance
 from dispersive_heads.lens.same_model import require_same_model
+from dispersive_heads.lens.shares import NoShares
 from dispersive_heads.lens.sink import SinkEdit, SinkGate
 from dispersive_heads.lens.sites import Site, Sites, head_sites, layer_sites, layers_of
-from dispersive_heads.lens.weights import output_norms, token_matrices
+from dispersive_heads.lens.weights import OutputNorms, averages_values, token_matrices
 
 __all__ = [
     "Ablation",
@@ -44,6 +45,8 @@ __all__ = [
     "Graph",
     "Heads",
     "Intervention",
+    "NoShares",
+    "OutputNorms",
     "PerHead",
     "Probe",
     "Reading",
@@ -58,6 +61,7 @@ __all__ = [
     "Tree",
     "as_programs",
     "attended_facts",
+    "averages_values",
     "decompose",
     "gate_for",
     "head_mask",
@@ -69,7 +73,6 @@ __all__ = [
     "log_density",
     "looks",
     "open_probe",
-    "output_norms",
     "precise",
     "program_gate",
     "read_over_orders",

@@ -4,6 +4,9 @@ import numpy as np
 
 Layer = int | np.integer
 
+OF_HEADS = tuple(f".attn.hook_{name}" for name in ("q", "k", "v", "attn_scores", "pattern", "z"))
+"""How the names end that any analysis of heads may tap."""
+
 
 def head_outputs(layer: Layer) -> str:
     return f"blocks.{layer}.attn.hook_z"

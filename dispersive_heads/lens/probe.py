@@ -15,6 +15,7 @@ from jaxtyping import Int
 from dispersive_heads.density.samples import at_lengths
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.batching import Budget
+from dispersive_heads.lens.engine.heap import freed_memory_kept
 from dispersive_heads.lens.engine.hooks import frozen, user_hooked
 from dispersive_heads.lens.engine.parity import choose_path, refuse_silent_hooks
 from dispersive_heads.lens.engine.paths import Path, Start
@@ -92,11 +93,17 @@ class Probe:
     def provenance(self) -> dict[str, Any]:
         """The attributes by which a result knows what made it."""
         lead = list(self.tree.spelling.lead)
-        return identity(self.adapter) | {
-            "user_hooks": int(self.has_user_hooks),
-            "prompt_start": json.dumps(self.adapter.model.tokenizer.convert_ids_to_tokens(lead)),
-            "task": self.task.record,
-        }
+        headless = sorted(set(range(self.adapter.layers)) - set(self.adapter.attention_layers))
+        left_out = {"layers_without_attention": json.dumps(headless)} if headless else {}
+        return (
+            identity(self.adapter)
+            | left_out
+            | {
+                "user_hooks": int(self.has_user_hooks),
+                "prompt_start": json.dumps(self.adapter.model.tokenizer.convert_ids_to_tokens(lead)),
+                "task": self.task.record,
+            }
+        )
 
 
 def plant_tree(adapter: Adapter, task: Task) -> Tree:
@@ -143,7 +150,14 @@ def open_probe(model: Any, task: Task, *, memory_gb: float | None = None, taps: 
     wanted = hooked | {adapter.hook_point(name) for name in taps}
     names = [getattr(each, "name", None) or "" for each in wanted]
     budget.trees(adapter, tree, patterns=any(name.endswith(("hook_pattern", "hook_attn_scores")) for name in names))
-    with standard_torch(), frozen(adapter.modules):
+    with standard_torch(), frozen(adapter.modules), freed_memory_kept():
         refuse_silent_hooks(adapter, tree, hooked)
-        make_path = choose_path(adapter, tree, wanted)
+        chosen = {tree.samples: choose_path(adapter, tree, wanted)}
+
+        def make_path(adapter: Adapter, tree: Tree) -> Path:
+            # A probe can be moved to longer prompts than it was opened on, and the first check says nothing of those.
+            if tree.samples not in chosen:
+                chosen[tree.samples] = choose_path(adapter, tree, wanted)
+            return chosen[tree.samples](adapter, tree)
+
         yield Probe(adapter, _with_lengths(task, tree), tree, budget, bool(hooked), make_path)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens import hook_names
+from dispersive_heads.lens.engine.agreement import tolerance
 from dispersive_heads.lens.engine.hooks import attached, user_hooks_suspended
 from dispersive_heads.lens.models.adapter import Adapter, OutputProjection
 
@@ -22,9 +23,10 @@ Stream = Float[Tensor, "*batch d_model"]
 _EMPTY, _WITH_Z, _WITH_MLP, _WITH_STREAM = _TRIALS = range(4)
 # So that the rounding of a large bias does not hide an input.
 _LARGE = 64.0
-# A prediction may miss by this many units of rounding, relative to the block's output.
-_ROUNDINGS = 8
-_LEAST_TOLERANCE = 1e-3
+
+
+class NoShares(InputError):
+    """What the heads write cannot be told apart in this model, or under the hooks on it."""
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ class Shares:
     """
 
     def __init__(self, adapter: Adapter) -> None:
-        self._tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(adapter.dtype).eps)
+        self._tolerance = tolerance(adapter.dtype)
         self.attention: dict[int, AttentionShare] = {}
         self._mlp: dict[int, float] = {}
         with user_hooks_suspended(adapter.modules), torch.no_grad():
@@ -114,6 +116,8 @@ class Shares:
         self, layer: int, head: int, change: Float[Tensor, "*batch d_head"], z: Float[Tensor, "*#batch head d_head"]
     ) -> Stream:
         """The change in the stream for this change in one head's output. `z` is the whole layer's, as in the run."""
+        if layer not in self.attention:
+            raise InputError(f"layer {layer} has no softmax attention")
         share = self.attention[layer]
         weights = share.weights(head)
         return change.to(weights) @ weights * share.factor(z).to(weights)
@@ -126,7 +130,7 @@ class Shares:
 
     def _read(self, adapter: Adapter, layer: int, seen: dict[str, Tensor]) -> None:
         output = _wide(seen["output"])
-        undefined = InputError(
+        undefined = NoShares(
             f"layer {layer} does not add its heads' and its MLP's outputs to the residual stream as they are, "
             "so they have no shares of their own in it"
         )

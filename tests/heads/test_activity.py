@@ -36,8 +36,12 @@ def test_direct_effects_reconcile_with_the_real_logits(architecture, kind):
 
 
 def test_direct_effects_that_cannot_reconcile_are_refused():
-    with pytest.raises(dh.InputError, match="do not add up"), pytest.warns(UserWarning, match="does not cover"):
-        dh.direct_effects(tiny.wrap(tiny.checkpoint("granite"), "bridge"), [1, 2], lengths=[2])
+    model = tiny.pair()[1]
+    with (
+        pytest.raises(dh.InputError, match="do not add up"),
+        model.hooks([("ln_final.hook_scale", lambda x, hook: 2 * x)]),
+    ):
+        dh.direct_effects(model, [1, 2], lengths=[2])
 
 
 def test_activity_equals_a_plain_cache(activity):

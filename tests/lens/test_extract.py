@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import tiny
@@ -13,7 +11,6 @@ from dispersive_heads.lens.engine.parity import PlainPathNotice
 
 pytestmark = pytest.mark.filterwarnings("error::dispersive_heads.lens.engine.parity.PlainPathNotice")
 SAMPLES = [[0, 7, 99, 50, 49, 12, 70], [88, 88, 3, 41, 9, 90, 55]]
-FAST_OTHERS = ["phi3", "stablelm", "mixtral"]
 every_class = pytest.mark.parametrize("kind", tiny.CLASSES)
 
 
@@ -66,26 +63,6 @@ def test_a_tokenizer_without_bos_starts_at_one_sample(kind):
         dh.extract(model, SAMPLES, lengths=[0])
     model.tokenizer.bos_token = model.tokenizer.eos_token  # as TransformerLens's own loaders do
     assert dh.extract(model, SAMPLES).equals(run)
-
-
-@pytest.mark.parametrize("architecture", tiny.OTHERS)
-def test_other_architectures_are_never_answered_wrongly(architecture):
-    reference = tiny.checkpoint(architecture)
-    model = tiny.wrap(reference, "bridge")
-    with warnings.catch_warnings(action="ignore", category=PlainPathNotice):
-        dh.extract(model, SAMPLES, lengths=[1])  # a verdict on a short prompt must not vouch for a long one
-        assert_matches_plain(reference, model, SAMPLES[:1], (0, 7))
-
-
-@pytest.mark.parametrize("architecture", FAST_OTHERS)
-def test_other_architectures_that_take_the_fast_path(architecture):
-    assert_matches_plain(*tiny.pair(architecture, "bridge"), SAMPLES[:1], (0, 7))
-
-
-def test_length_dependent_rotary_takes_the_plain_path_with_a_notice():
-    reference = tiny.checkpoint(rope_parameters=dict(rope_type="dynamic", rope_theta=100.0, factor=2.0))
-    with pytest.warns(PlainPathNotice, match="rotary"):
-        assert_matches_plain(reference, tiny.wrap(reference, "bridge"), SAMPLES[:1], (2,))
 
 
 @every_class

@@ -1,5 +1,6 @@
 """What each head does on each prompt, as numbers to set against the kernel fitted to that prompt."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from torch import Tensor
 from dispersive_heads.density.samples import Lengths, Samples, bin_counts, check_size
 from dispersive_heads.errors import InputError
 from dispersive_heads.format import Format
-from dispersive_heads.heads.describe.layers import LayerView, checked_paths, watch_layers
-from dispersive_heads.lens import DirectPaths, Probe, decompose, open_probe, output_norms
+from dispersive_heads.heads.describe.layers import LayerView, paths_or_reason, watch_layers
+from dispersive_heads.lens import DirectPaths, OutputNorms, Probe, decompose, open_probe
 from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.task import Task
@@ -43,10 +44,13 @@ def head_activity(
         - `number_mass`: the attention to the samples before this one.
         - `output_norm`: the length of what the head adds to the residual stream.
         - `direct_effect`: the logit that it gives the next token of the samples seen, over the mean of all valid
-          tokens. NaN at a token that is followed by a separator.
+          tokens. NaN at a token that is followed by a separator, and everywhere if the model has no direct paths; the
+          attribute `writes_undefined` then says why.
+
+        A layer with no softmax attention has NaN.
 
     Raises:
-        InputError: As `extract`; at length 0; or if the heads' terms do not add up to the model's logits.
+        InputError: As `extract`, or at length 0.
     """
     task = Task.given(samples, lengths=lengths, digits=digits, format=format).at_usual_lengths()
     with open_probe(model, task, memory_gb=memory_gb) as opened:
@@ -55,49 +59,54 @@ def head_activity(
             raise InputError("activity is measured at a sample's tokens, so length 0 has none")
         shape = adapter.layers, adapter.heads, len(roles), len(MEASURES), len(opened.values), len(chosen)
         check_size("the activity", *shape)
-        activity, probe = np.full(shape, np.nan), opened.on(opened.values[:, : chosen.max()], [])
-        meter = _Meter(probe, chosen)
+        probe = opened.on(opened.values[:, : chosen.max()], [])
+        activity, meter = torch.full(shape, torch.nan, device=adapter.device), _Meter(probe, chosen)
 
         def work(prompts: slice) -> None:
             def see(view: LayerView) -> None:
                 for index, token in enumerate(probe.tree.spelling.query_tokens.values()):
                     for name, values in meter.measures(view, token, prompts).items():
-                        activity[view.layer, :, index, MEASURES.index(name), prompts] = values.transpose(0, 1).cpu()
+                        activity[view.layer, :, index, MEASURES.index(name), prompts] = values.transpose(0, 1)
 
             watch_layers(probe, meter.paths, prompts, see)
             bar.update(prompts.stop - prompts.start)
 
         with progress_bar("activity", len(probe.values), "prompt", progress) as bar:
             probe.for_batches(work, patterns=True)
-    result = opened.samples.assign(activity=(("layer", "head", "role", "measure", "prompt", "n"), activity))
+    dims = ("layer", "head", "role", "measure", "prompt", "n")
+    result = opened.samples.assign(activity=(dims, activity.cpu().double().numpy()))
     result = result.assign_coords(
         layer=np.arange(adapter.layers), head=np.arange(adapter.heads), role=roles, measure=list(MEASURES)
     )
-    return recorded(result, opened.provenance)
+    return recorded(result, opened.provenance).assign_attrs(meter.undefined)
 
 
 class _Meter:
     def __init__(self, probe: Probe, lengths: Int[np.ndarray, "n"]) -> None:
-        self._probe, self._lengths, self.paths = probe, lengths, checked_paths(probe)
-        self._earlier = torch.tensor(np.arange(probe.tree.samples) < lengths[:, None] - 1)
+        tree, self._tree, self._device = probe.tree, probe.tree, probe.adapter.device
+        self.paths, self.undefined = paths_or_reason(probe)
+        self._norms, on_device = OutputNorms(probe.adapter), partial(torch.tensor, device=self._device)
+        self._rows = {token: on_device(tree.token_rows(token)[lengths - 1]) for token in range(tree.spelling.period)}
+        self._earlier = on_device(np.arange(tree.samples) < lengths[:, None] - 1)
+        self._values = on_device(probe.values).float()
         seen_share = torch.tensor(bin_counts(probe.values, lengths, probe.task.bins) / lengths[:, None]).float()
-        choices = torch.nn.functional.one_hot(torch.tensor(probe.tree.trie.choice)).float()
-        self._favoured = torch.einsum("pnb,btc->ptnc", seen_share - 1 / probe.task.bins, choices)
+        choices = torch.nn.functional.one_hot(torch.tensor(tree.trie.choice)).float()
+        self._favoured = torch.einsum("pnb,btc->ptnc", seen_share - 1 / probe.task.bins, choices).to(self._device)
         """For each token of a number, how much more often than by chance the samples seen have each choice."""
 
     def measures(self, view: LayerView, token: int, prompts: slice) -> dict[str, Float[Tensor, "batch head n"]]:
-        tree = self._probe.tree
-        rows = tree.token_rows(token)[self._lengths - 1]
-        pattern, z = view.pattern[:, :, rows], view.z[:, rows]
-        on_samples = tree.by_sample(pattern).sum(-1) * self._earlier.to(pattern.device)
-        values = torch.tensor(self._probe.values[prompts, None, None]).to(pattern)
+        tree, rows = self._tree, self._rows[token].to(view.z.device)
+        pattern, z = view.pattern[:, :, rows].to(self._device), view.z[:, rows]
+        on_samples = tree.by_sample(pattern).sum(-1) * self._earlier
+        values = self._values[prompts, None, None]
         found = {
             "attention_entropy": torch.special.entr(pattern).sum(-1),
             "attention_width": _weighted_sd(values, on_samples),
             "number_mass": on_samples.sum(-1),
-            "output_norm": output_norms(self._probe.adapter, view.layer, z),
+            "output_norm": self._norms.of_z(view.layer, z),
         }
-        if (predicted := (token + 1) % tree.spelling.period) < tree.spelling.depth:
+        predicted = (token + 1) % tree.spelling.period
+        if self.paths is not None and view.factor is not None and predicted < tree.spelling.depth:
             logits = self.paths.of_values(view.layer, z) * view.factor[:, rows, None]
             found["direct_effect"] = torch.einsum(
                 "bnhc,bnc->bhn", logits, self._favoured[prompts, predicted].to(logits)
@@ -126,7 +135,8 @@ def direct_effects(
 
     Returns:
         `direct[layer, head, prompt, n, prefix, next]`, where `prefix` is the part of the next number already written.
-        Summed over the heads, and with the `rest` (embeddings, MLPs and biases), it equals `logit`.
+        Summed over the heads, and with the `rest` (embeddings, MLPs and biases), it equals `logit`. A layer with no
+        softmax attention has NaN, and is part of the rest.
 
     Raises:
         InputError: As `extract`, or if the terms do not add up to the model's own activations, which each run checks.
@@ -143,9 +153,11 @@ def direct_effects(
             direct[:, :, prompts], logit[prompts] = terms.heads.cpu(), terms.logits.cpu()
 
         probe.for_batches(work)
+    rest = logit - direct.sum((0, 1))
+    direct[~np.isin(np.arange(adapter.layers), adapter.attention_layers)] = np.nan
     decode, dims = adapter.decode, ("prompt", "n", "prefix", "next")
     result = probe.samples.assign(
-        direct=(("layer", "head", *dims), direct), logit=(dims, logit), rest=(dims, logit - direct.sum((0, 1)))
+        direct=(("layer", "head", *dims), direct), logit=(dims, logit), rest=(dims, rest)
     ).assign_coords(
         layer=np.arange(adapter.layers),
         head=np.arange(adapter.heads),

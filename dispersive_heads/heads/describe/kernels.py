@@ -13,6 +13,7 @@ from dispersive_heads.errors import InputError, whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.heads.describe import profiles
 from dispersive_heads.heads.describe.classify import classify
+from dispersive_heads.heads.describe.layers import paths_or_reason
 from dispersive_heads.heads.describe.observe import Observations, observe
 from dispersive_heads.heads.describe.tally import FOLDS, Tally
 from dispersive_heads.heads.describe.trends import with_trends
@@ -26,6 +27,7 @@ from dispersive_heads.torch_state import standard_torch
 
 BANDS = (8, 16, 32, 64)
 HEAD = ("layer", "head")
+CHANNEL_LABELS = ("source", "role", "place")
 
 
 @standard_torch()
@@ -54,8 +56,12 @@ def head_kernels(
         whether the intervals have `settled` the kind; and the `samples`. A channel is a `source` (looks or writes), the
         `role` of the query token and a digit `place`.
 
+        Where a head's direct effect is undefined, as in a model that normalises the stream after every block, the
+        writing channels are NaN and the attribute `writes_undefined` says why. Each `kind` then rests on where the head
+        looks, and none is `settled`. A layer with no softmax attention has NaN, and the kind `"none"`.
+
     Raises:
-        InputError: As `extract`, or if the heads' terms do not add up to the model's logits.
+        InputError: As `extract`.
     """
     everywhere = targets.uniform(0, bins_for(digits), digits=digits)
     count = whole_number("prompts", prompts, least=FOLDS)
@@ -65,22 +71,37 @@ def head_kernels(
         if not len(lengths):
             raise InputError(f"the model's context window holds fewer than {BANDS[0] + 1} samples")
         probe = opened.on(task.values[:, : lengths[-1] + 1], [])
+        paths, undefined = paths_or_reason(probe, by_key=True)
         with progress_bar("head kernels", prompts, "prompt", progress) as bar:
-            seen = observe(probe, lengths, bar.update)
-    result = with_trends(classify(_describe(seen, lengths, prompts, seed)))
+            seen = observe(probe, lengths, paths, bar.update)
+    described = _describe(seen, lengths, prompts, seed)
+    measured = described.isel(channel=(described["source"] == "looks").values) if undefined else described
+    result = with_trends(classify(measured))
+    if undefined:
+        result = _filled(result.drop_vars(CHANNEL_LABELS), channel=described["channel"].values)
+        result = result.assign_coords({name: described[name] for name in CHANNEL_LABELS})
+        result["settled"][:] = False
+    result = _filled(result.assign_coords(layer=probe.adapter.attention_layers), layer=np.arange(probe.adapter.layers))
     result["samples"] = probe.task.samples["samples"]
     provenance = opened.provenance | {"task": replace(task, lengths=tuple(lengths.tolist())).record}
-    return recorded(result, provenance, prompts=prompts).assign_attrs(seed=seed)
+    return recorded(result, provenance, prompts=prompts).assign_attrs(undefined, seed=seed)
+
+
+def _filled(result: xr.Dataset, **labels: np.ndarray) -> xr.Dataset:
+    """With these labels too, at which nothing was measured."""
+    blanks = {name: {"b": False, "U": ""}.get(each.dtype.kind, np.nan) for name, each in result.items()}
+    filled = result.reindex(labels, fill_value=blanks | {"kind": "none"})
+    return filled.assign({name: filled[name].astype(str) for name, blank in blanks.items() if blank == ""})
 
 
 def _describe(seen: Observations, lengths: np.ndarray, prompts: int, seed: int) -> xr.Dataset:
-    roles, band = list(seen.looks), seen.band.numpy()
-    on_numbers, on_sink = seen.on_numbers.double().numpy(), seen.on_sink.double().numpy()
+    roles, band = list(seen.looks), seen.band
+    on_numbers, on_sink = seen.on_numbers.cpu().double().numpy(), seen.on_sink.cpu().double().numpy()
     counted, in_band = band >= 0, band[:, None] == np.arange(len(lengths))
     channels = []
     for source, tallies in (("looks", seen.looks), ("writes", seen.writes)):
         for role, tally in tallies.items():
-            attention = seen.attention_tallied(source, role).double().numpy()
+            attention = seen.attention_tallied(source, role).cpu().double().numpy()
             mass, mass_by_n = attention[..., counted].mean(-1), attention @ (in_band / in_band.sum(0))
             for place in tally.places:
                 # Looks are in shares of the head's attention; writes are in logits per query.
@@ -168,7 +189,7 @@ def _whole_number(tally: Tally, place: int) -> tuple[np.ndarray, np.ndarray]:
         shape = tally.by_place[place].shape[1:3]
         return np.full((*shape, len(profiles.NUMBER_OFFSETS)), np.nan), np.full(shape, np.nan)
     by_layer = [
-        profiles.number_profile(*layer.double().numpy())
+        profiles.number_profile(*layer.cpu().double().numpy())
         for layer in tally.by_number.unflatten(-1, (100, 100)).unbind(1)
     ]
     return np.array([each[0] for each in by_layer]), np.array([each[1] for each in by_layer])

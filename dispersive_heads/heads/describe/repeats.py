@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dispersive_heads.lens import Probe, Start, hook_names
+from dispersive_heads.lens import Probe, Start, Tap, hook_names
 from dispersive_heads.stats.intervals import mean_interval, with_interval
 from dispersive_heads.stats.streams import stream
 
@@ -22,13 +22,15 @@ NEAR = 2
 
 
 def _each_pattern(probe: Probe, start: Start, reduce: Callable[[Tensor], Tensor]) -> Float[Tensor, "layer ..."]:
-    found: list[Tensor] = []
-    taps = [
-        (hook_names.pattern(at), lambda value, _: found.append(reduce(value.float())))
-        for at in range(probe.adapter.layers)
-    ]
-    probe.path.visit(start, taps)
-    return torch.stack([each.cpu() for each in found])
+    """NaN in a layer that has no heads."""
+    found: dict[int, Tensor] = {}
+
+    def tap(layer: int) -> Tap:
+        return hook_names.pattern(layer), lambda value, _: found.update({layer: reduce(value.float())})
+
+    probe.path.visit(start, [tap(layer) for layer in probe.adapter.attention_layers])
+    missing = torch.full(next(iter(found.values())).shape, torch.nan)
+    return torch.stack([found.get(layer, missing).cpu() for layer in range(probe.adapter.layers)])
 
 
 def classical_scores(probe: Probe) -> xr.Dataset:

@@ -1,5 +1,7 @@
 """Attention over the token tree, from queries, keys and values that the model's own projections made."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import einops
@@ -7,6 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dispersive_heads.lens.engine.hooks import is_hooked
 from dispersive_heads.lens.prompt.tree import Tree
@@ -14,6 +17,8 @@ from dispersive_heads.lens.prompt.tree import Tree
 # Small blocks skip most of the masked half of the scores; an accelerator prefers few large ones.
 CPU_BLOCK_ROWS = 160
 ACCELERATOR_BLOCK_ROWS = 1024
+# Not cuDNN: it plans each new shape slowly, and with a mask in half precision it has given gradients of NaN.
+CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,18 @@ class Scoring:
     """How one layer turns queries and keys into a pattern."""
 
     scale: float
-    soft_cap: float | None
-    window: int | None
     hook_scores: nn.Module
     hook_pattern: nn.Module
+    soft_cap: float | None = None
+    window: int | None = None
+    sinks: Float[Tensor, "head"] | None = None
+    """Learned scores for a key that has no value, as in gpt-oss. The pattern then sums to less than one."""
+    mask: Tensor | None = None
+    """The model's own, on an ordinary prompt."""
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+"""From queries, keys and values to `z`, each `[batch, row, head, d_head]`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class TreeAttention:
         key = (hooked, scoring.window, q.device, q.dtype)
         if key not in self._blocks:
             self._blocks[key] = self._split(*key)
-        attend = _explicit if hooked or scoring.soft_cap else _fused
+        attend = _explicit if hooked or scoring.soft_cap or scoring.sinks is not None else _fused
         parts = []
         for block in self._blocks[key]:
             whole = len(block.keys) == k.shape[1]
@@ -77,6 +90,23 @@ class TreeAttention:
         return blocks
 
 
+def ordinary_attention(
+    q: Float[Tensor, "batch query head d_head"],
+    k: Float[Tensor, "batch key kv_head d_head"],
+    v: Float[Tensor, "batch key kv_head d_head"],
+    scoring: Scoring,
+) -> Float[Tensor, "batch query head d_head"]:
+    """On an ordinary prompt, whose queries are its last rows."""
+    keys = torch.arange(k.shape[1], device=q.device)
+    age = keys[-q.shape[1] :, None] - keys
+    hidden = (age < 0) | (age >= (scoring.window or len(keys)))
+    mask = q.new_zeros(()) if scoring.mask is None else scoring.mask[..., : len(keys)]
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, torch.finfo(q.dtype).min)
+    heads_first = (each.transpose(1, 2) for each in (q, k, v))
+    return _explicit(*heads_first, mask=torch.where(hidden, -torch.inf, mask), scoring=scoring).transpose(1, 2)
+
+
 def _fused(
     q: Float[Tensor, "batch head query d_head"],
     k: Float[Tensor, "batch kv_head key d_head"],
@@ -89,7 +119,8 @@ def _fused(
     group = q.shape[1] // k.shape[1]
     stacked = einops.rearrange(q, "batch (kv group) query d -> batch kv (group query) d", group=group)
     stacked_mask = mask.repeat(group, 1) if group > 1 else mask
-    z = nn.functional.scaled_dot_product_attention(stacked, k, v, attn_mask=stacked_mask, scale=scoring.scale)
+    with sdpa_kernel(CUDA_KERNELS) if q.is_cuda else nullcontext():
+        z = nn.functional.scaled_dot_product_attention(stacked, k, v, attn_mask=stacked_mask, scale=scoring.scale)
     return einops.rearrange(z, "batch kv (group query) d -> batch (kv group) query d", group=group)
 
 
@@ -108,27 +139,12 @@ def _explicit(
     if scoring.soft_cap:
         scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
     scores = scoring.hook_scores(scores.add_(mask))
+    if scoring.sinks is None:
+        pattern = scores.softmax(-1)
+    else:
+        sinks = scoring.sinks.to(scores)[:, None, None].expand(batch, heads, queries, 1)
+        pattern = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
     # A hook may mask a whole row; TransformerLens reads that as attending to nothing.
-    pattern = scores.softmax(-1).nan_to_num(0.0) if is_hooked(scoring.hook_scores) else scores.softmax(-1)
+    pattern = pattern.nan_to_num(0.0) if is_hooked(scoring.hook_scores) else pattern
     pattern = scoring.hook_pattern(pattern.to(v.dtype))
     return (pattern.reshape(batch, k.shape[1], -1, k.shape[2]) @ v).view(batch, heads, queries, -1)
-
-
-def rotate(
-    x: Float[Tensor, "batch row head d_head"],
-    cos: Float[Tensor, "#batch row rotary"],
-    sin: Float[Tensor, "#batch row rotary"],
-    *,
-    adjacent_pairs: bool = False,
-) -> Float[Tensor, "batch row head d_head"]:
-    """Rotary position embedding on the leading dimensions of each head."""
-    size = cos.shape[-1]
-    turning = x[..., :size]
-    if adjacent_pairs:
-        partner = turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        sign = torch.tensor([-1, 1], device=sin.device).repeat(size // 2)
-    else:
-        partner = turning.roll(size // 2, dims=-1)
-        sign = torch.tensor([-1, 1], device=sin.device).repeat_interleave(size // 2)
-    turned = (turning * cos[..., None, :]).addcmul_(partner, (sin * sign)[..., None, :]).to(x.dtype)
-    return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], dim=-1)

@@ -1,17 +1,16 @@
 """Choose between the fast path and the plain one, by holding the first to the second on a model's first use."""
 
 import warnings
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from dispersive_heads.errors import InputError, first_line
+from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.engine.hooks import user_hooks_suspended
 from dispersive_heads.lens.engine.paths import FastPath, Path, PlainPath, Start
 from dispersive_heads.lens.models.adapter import Adapter
@@ -29,18 +28,16 @@ class PlainPathNotice(UserWarning):
 
 @dataclass
 class _Verdict:
-    samples: int
-    obstacle: str | None
-    bypassed: set[int] | None = None
-
-
-_verdicts: weakref.WeakKeyDictionary[Any, dict[tuple, _Verdict]] = weakref.WeakKeyDictionary()
-_called: weakref.WeakKeyDictionary[Any, dict[tuple, set[int]]] = weakref.WeakKeyDictionary()
+    samples: int = -1
+    """How long a prompt has been checked."""
+    obstacle: str | None = None
 
 
 def choose_path(adapter: Adapter, tree: Tree, wanted: set[nn.Module]) -> Callable[[Adapter, Tree], Path]:
-    """The fast path, if it gives the model's own answers and calls every module in `wanted` that the model calls."""
+    """The fast path, if on this tree it gives the model's answers and calls all of `wanted` that the model calls."""
     obstacle = adapter.uncovered()
+    if adapter.depends_on_length(int(tree.position.max(initial=0)) + 1):
+        obstacle = "rotary angles that depend on the prompt's length"
     if obstacle is None:
         with user_hooks_suspended(adapter.modules), torch.no_grad():
             obstacle = _obstacle(adapter, tree, wanted)
@@ -58,16 +55,16 @@ def choose_path(adapter: Adapter, tree: Tree, wanted: set[nn.Module]) -> Callabl
 def _obstacle(adapter: Adapter, tree: Tree, wanted: set[nn.Module]) -> str | None:
     # An untested architecture may have a window or a rescaling that only a long prompt reaches.
     samples = min(tree.samples, SHORT_CHECK_SAMPLES) if adapter.is_tested else tree.samples
-    known = _verdicts.setdefault(adapter.model, {})
-    key = (*adapter.settings, tree.spelling.numbers.shape, len(tree.spelling.lead), tree.spelling.period)
-    verdict = known.get(key)
-    if verdict is None or (verdict.samples < samples and verdict.obstacle is None):
-        verdict = known[key] = _Verdict(samples, _disagreement(adapter, tree, samples))
+    spelling = tree.spelling
+    verdict = adapter.remembered(("verdict", spelling.numbers.shape, len(spelling.lead), spelling.period), _Verdict)
+    if verdict.samples < samples and verdict.obstacle is None:
+        verdict.obstacle, verdict.samples = _disagreement(adapter, tree, samples), samples
+    if not adapter.is_tested:
+        wanted = wanted | {point for name, point in adapter.hook_points.items() if name.endswith(hook_names.OF_HEADS)}
     if verdict.obstacle is None and wanted:
-        if verdict.bypassed is None:
-            verdict.bypassed = _bypassed_modules(adapter, tree)
+        bypassed = adapter.remembered("bypassed", lambda: _bypassed_modules(adapter, tree))
         for module in wanted:
-            if id(module) in verdict.bypassed:
+            if id(module) in bypassed:
                 return f"it would skip the hook on {getattr(module, 'name', None) or type(module).__name__}"
     return verdict.obstacle
 
@@ -115,11 +112,11 @@ def _modules_called(adapter: Adapter, run: Callable[[], object]) -> set[int]:
 
 
 def _called_by_model(adapter: Adapter, tree: Tree) -> set[int]:
-    known = _called.setdefault(adapter.model, {})
-    if adapter.settings not in known:
+    def find() -> set[int]:
         trial, start = _trial(adapter, tree, min(1, tree.samples))
-        known[adapter.settings] = _modules_called(adapter, lambda: adapter.plain_logits(start.tokens[:, : trial.trunk]))
-    return known[adapter.settings]
+        return _modules_called(adapter, lambda: adapter.plain_logits(start.tokens[:, : trial.trunk]))
+
+    return adapter.remembered("called", find)
 
 
 def _bypassed_modules(adapter: Adapter, tree: Tree) -> set[int]:

@@ -64,6 +64,8 @@ def _tapped(adapter: Adapter, taps: Sequence[Tap], rows: Int[Tensor, "row"]) -> 
     def hook_for(name: str, function: Callable) -> Callable:
         def call(activation: Tensor, hook: Any) -> Tensor | None:
             silent.pop(name, None)
+            if name.endswith(".hook_z") and activation.shape[2:-1] != (adapter.heads,):
+                raise InputError(f"TransformerLens does not split this model's {name!r} into its {adapter.heads} heads")
             return function(activation, rows.to(activation.device))
 
         return call

@@ -1,5 +1,6 @@
 """What the token tree needs from a model, whichever TransformerLens class it is."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -12,22 +13,17 @@ from torch import Tensor, nn
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens import hook_names
-from dispersive_heads.lens.engine.attention import TreeAttention
+from dispersive_heads.lens.engine.attention import Attend
+from dispersive_heads.lens.models.families import AFTER_BLOCKS, Family
 
 Residual = Float[Tensor, "batch row d_model"]
 PerHead = Float[Tensor, "batch row head d_head"]
 
-# The test suite holds the tree to plain forwards on these. Others are checked at full length on first use.
-TESTED_ARCHITECTURES = {
-    "GPT2LMHeadModel",
-    "GPTNeoXForCausalLM",
-    "Gemma2ForCausalLM",
-    "GemmaForCausalLM",
-    "LlamaForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-}
+_remembered: weakref.WeakKeyDictionary[Any, dict[tuple, Any]] = weakref.WeakKeyDictionary()
+
+
+class Stop(Exception):
+    """Ends a forward that has given all that was wanted of it."""
 
 
 class OutputProjection(NamedTuple):
@@ -60,6 +56,11 @@ class Adapter(ABC):
 
     def hook_point(self, name: str) -> Any:
         if name not in self.hook_points:
+            for layer in set(range(self.layers)) - set(self.attention_layers):
+                if name.startswith(f"blocks.{layer}.attn."):
+                    raise InputError(
+                        f"layer {layer} has no softmax attention; those with heads are {self.attention_layers}"
+                    )
             raise InputError(f"the model has no hook point {name!r}; model.hook_dict lists them")
         return self.hook_points[name]
 
@@ -78,6 +79,13 @@ class Adapter(ABC):
         flags = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in", "layer_norm_folding")
         return (self.dtype, *(getattr(self.cfg, flag, None) for flag in flags))
 
+    def remembered(self, what: Any, find: Callable[[], Any]) -> Any:
+        """Something about the model that takes a run to find, found once for each of its settings."""
+        known, key = _remembered.setdefault(self.model, {}), (what, *self.settings)
+        if key not in known:
+            known[key] = find()
+        return known[key]
+
     def plain_logits(self, tokens: Int[Tensor, "batch position"]) -> Float[Tensor, "batch position vocabulary"]:
         # Without a mask, a BOS that doubles as the pad token can be taken for left padding.
         return self.model(tokens, attention_mask=torch.ones_like(tokens))
@@ -87,12 +95,29 @@ class Adapter(ABC):
         return self.cap(self.model.unembed(normalised))
 
     def cap(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-        limit = self.logit_cap
+        """From the unembedding's output to the model's logits, by any scale and soft cap."""
+        scale, limit = self.logit_scale_and_cap
+        logits = logits if scale == 1 else scale * logits
         return limit * torch.tanh(logits / limit) if limit else logits
 
     def normalise(self, residual: Residual) -> Residual:
-        final = getattr(self.model, "ln_final", None)
-        return residual if final is None else final(residual)
+        """From the last residual stream to what the unembedding reads."""
+        for step in filter(None, map(self.model._modules.get, AFTER_BLOCKS)):
+            residual = step(residual.to(next(step.parameters(), residual).device))
+        return residual
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether agreement on a short prompt implies agreement on a long one."""
+        return self.family.tested
+
+    def hands_over(self, layer: int) -> bool:
+        """Whether `attention_forward` can be had for this layer."""
+        return True
+
+    @property
+    @abstractmethod
+    def family(self) -> Family: ...
 
     @property
     @abstractmethod
@@ -100,12 +125,11 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def logit_cap(self) -> float | None: ...
+    def logit_scale_and_cap(self) -> tuple[float, float | None]: ...
 
-    @property
     @abstractmethod
-    def is_tested(self) -> bool:
-        """Whether agreement on a short prompt implies agreement on a long one."""
+    def depends_on_length(self, tokens: int) -> bool:
+        """Whether, in prompts of up to so many tokens, a row's activations depend on how many follow it."""
 
     @abstractmethod
     def uncovered(self) -> str | None:
@@ -113,7 +137,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def embed(self, tokens: Int[Tensor, "batch row"], positions: Int[Tensor, "row"]) -> tuple[Residual, dict[str, Any]]:
-        """The first residual stream, and the keyword arguments that each block takes with it."""
+        """The first residual stream, and what `block` needs beside it."""
 
     @abstractmethod
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual: ...
@@ -122,9 +146,5 @@ class Adapter(ABC):
     def output_projection(self, layer: int) -> OutputProjection: ...
 
     @abstractmethod
-    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
-        """Queries, keys and values, before any rotation."""
-
-    @abstractmethod
-    def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:
+    def attention_forward(self, layer: int, attend: Attend, positions: Int[Tensor, "row"]) -> Callable:
         """A stand-in for the layer's `attn.forward`: its projections and hook points around `attend`."""

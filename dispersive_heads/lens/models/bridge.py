@@ -1,18 +1,25 @@
 """The adapter for `TransformerBridge`, which wraps a Hugging Face model."""
 
+import math
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from dispersive_heads.lens.engine.attention import Scoring, TreeAttention, rotate
-from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, OutputProjection, PerHead, Residual
+from dispersive_heads.errors import InputError
+from dispersive_heads.lens.engine.attention import Attend
+from dispersive_heads.lens.engine.hooks import Call, replaced, user_hooks_suspended
+from dispersive_heads.lens.models.adapter import Adapter, OutputProjection, Residual, Stop
+from dispersive_heads.lens.models.families import RECURRENT_PARTS, Family, family_of
+from dispersive_heads.lens.models.mending import layers_to_mend, stand_ins
+from dispersive_heads.lens.models.takeover import IMPLEMENTATION, can_take_over, is_fused, own_forward
 
-_SEPARATE, _JOINT = "PositionEmbeddingsAttentionBridge", "JointQKVAttentionBridge"
-_COVERED_ATTENTION = {_SEPARATE, _JOINT, "JointQKVPositionEmbeddingsAttentionBridge"}
+# Logits so small that a soft cap leaves them alone, and so large that it is all that is left of them.
+TINY_LOGIT, HUGE_LOGIT = 2.0**-12, 2.0**14
 
 
 def sliding_windows(config: Any) -> list[int | None]:
@@ -30,6 +37,15 @@ def rope_type(config: Any) -> str:
 
 
 class BridgeAdapter(Adapter):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        attns = [model.blocks[layer].attn for layer in self.attention_layers]
+        if any(is_fused(attn) and hasattr(attn.qkv.original_component, "base_layer") for attn in attns):
+            raise InputError(
+                "the bridge leaves out an unmerged adapter on this model's query-key-value projection; "
+                "merge it first, or give the model to load_model"
+            )
+
     @cached_property
     def _config(self) -> Any:
         return self.model.original_model.config.get_text_config()
@@ -39,93 +55,88 @@ class BridgeAdapter(Adapter):
         return list(dict.fromkeys([*self.model.modules(), *self.model.original_model.modules()]))
 
     @property
+    def family(self) -> Family:
+        return family_of(type(self.model.original_model).__name__)
+
+    @property
     def context_window(self) -> int:
         return getattr(self._config, "max_position_embeddings", None) or self.cfg.n_ctx
 
-    @property
-    def logit_cap(self) -> float | None:
-        return getattr(self._config, "final_logit_softcapping", None)
+    def depends_on_length(self, tokens: int) -> bool:
+        # Dynamic scaling does too, but only past the context window.
+        longrope = rope_type(self._config) == "longrope"
+        return longrope and tokens > self._config.rope_parameters["original_max_position_embeddings"]
+
+    def plain_logits(self, tokens: Int[Tensor, "batch position"]) -> Float[Tensor, "batch position vocabulary"]:
+        mended = self.remembered("layers to mend", lambda: layers_to_mend(self.model))
+        with replaced("forward", stand_ins(self.model, mended)):
+            return self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
 
     @property
-    def is_tested(self) -> bool:
-        return type(self.model.original_model).__name__ in TESTED_ARCHITECTURES
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        return self.remembered("logit scale and cap", self._read_logit_scale_and_cap)
+
+    def _read_logit_scale_and_cap(self) -> tuple[float, float | None]:
+        def trial_logits(module: nn.Module, args: tuple, logits: Tensor) -> Tensor:
+            forced = torch.zeros_like(logits, dtype=torch.float32)
+            forced[..., 0], forced[..., 1] = TINY_LOGIT, HUGE_LOGIT
+            return forced
+
+        with user_hooks_suspended(self.modules), self.model.unembed.register_forward_hook(trial_logits):
+            tiny, huge = self.plain_logits(torch.zeros(1, 1, dtype=torch.long, device=self.device))[0, 0, :2].tolist()
+        scale = tiny / TINY_LOGIT
+        return scale, None if math.isclose(huge, scale * HUGE_LOGIT, rel_tol=0.01) else huge
 
     def uncovered(self) -> str | None:
-        for block in self.model.blocks:
-            if (kind := type(getattr(block, "attn", block)).__name__) not in _COVERED_ATTENTION:
-                return kind
-        if rope_type(self._config) in ("dynamic", "longrope"):
-            return "rotary angles that depend on the prompt's length"
+        if len(self.attention_layers) < self.layers or any(
+            part in block._modules for block in self.model.blocks for part in RECURRENT_PARTS
+        ):
+            return "layers that mix tokens by other means than softmax attention"
+        if not all(map(self.hands_over, range(self.layers))):
+            return "attention that does not hand over its queries, keys and values"
         return next((flag for flag in ("use_split_qkv_input", "use_attn_in") if getattr(self.cfg, flag, False)), None)
 
+    def hands_over(self, layer: int) -> bool:
+        return can_take_over(self.model.blocks[layer].attn, self.family) and not getattr(self._config, "alibi", False)
+
     def embed(self, tokens: Int[Tensor, "batch row"], positions: Int[Tensor, "row"]) -> tuple[Residual, dict[str, Any]]:
-        residual = self.model.embed(tokens)
-        if self.cfg.positional_embedding_type == "rotary":
-            return residual, {"position_embeddings": self.model.rotary_emb(residual, positions[None])}
-        return residual + self.model.pos_embed(positions.expand_as(tokens)), {}
+        """The model's own forward, with blocks that only note what they are given."""
+        calls: list[Call] = []
+
+        def note(block: nn.Module, *args: Any, **kwargs: Any) -> Residual:
+            calls.append(Call(block, args, kwargs))
+            if len(calls) == self.layers:
+                raise Stop
+            return calls[0].input
+
+        with (
+            replaced("_call_impl", [(block, partial(note, block)) for block in self.model.blocks]),
+            replaced("_attn_implementation_internal", [(self._config, IMPLEMENTATION)]),
+            suppress(Stop),
+        ):
+            options = {"attention_mask": torch.ones_like(tokens), "position_ids": positions[None], "use_cache": False}
+            self.model.original_model.forward(input_ids=tokens, **options)
+        return calls[0].input, {"calls": [Call(call.module, *call.with_input(None)) for call in calls]}
 
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual:
-        output = self.model.blocks[layer](residual, **arguments)
-        return output[0] if isinstance(output, tuple) else output
+        args, kwargs = arguments["calls"][layer].with_input(residual)
+        output = self.model.blocks[layer](*args, **kwargs)
+        return output[0] if isinstance(output, tuple | list) else output
 
     def output_projection(self, layer: int) -> OutputProjection:
         linear = self.model.blocks[layer].attn.o.original_component
-        if type(linear) is nn.Linear:
+        if type(linear).__name__ == "Conv1D":
+            weights, bias = linear.weight, linear.bias
+        elif type(linear) is nn.Linear:
             weights = linear.weight.T
             bias = weights.new_zeros(weights.shape[1]) if linear.bias is None else linear.bias
-        elif type(linear).__name__ == "Conv1D":
-            weights, bias = linear.weight, linear.bias
         else:
             # A quantised or adapted layer is whatever it does to each unit vector, and to zero.
             width = getattr(linear, "in_features", self.heads * self.d_head)
             units = torch.eye(width + 1, width, dtype=self.dtype, device=next(linear.parameters()).device)
-            outputs = linear(units[None])[0]
+            outputs = linear.forward(units[None])[0]
             weights, bias = outputs[:-1] - outputs[-1], outputs[-1]
         return OutputProjection(weights.unflatten(0, (self.heads, -1)), bias)
 
-    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
-        attn = self.model.blocks[layer].attn
-        q, k, v = (linear(normalised).unflatten(-1, (-1, self.cfg.d_head)) for linear in (attn.q, attn.k, attn.v))
-        if "q_norm" in attn.submodules:
-            q, k = _heads_first(q, attn.q_norm, attn.hook_q_normed), _heads_first(k, attn.k_norm, attn.hook_k_normed)
-        return q, k, v
-
-    def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:
-        attn = self.model.blocks[layer].attn
-        original, d_head = attn.original_component, self.cfg.d_head
-        scale = d_head**-0.5 / (layer + 1 if getattr(self._config, "scale_attn_by_inverse_layer_idx", False) else 1)
-        scoring = Scoring(
-            scale=original.scaling if type(attn).__name__ == _SEPARATE else scale,
-            soft_cap=getattr(original, "attn_logit_softcapping", None),
-            window=sliding_windows(self._config)[layer],
-            hook_scores=attn.hook_attn_scores,
-            hook_pattern=attn.hook_pattern,
-        )
-
-        def forward(hidden_states: Residual, *_: Any, position_embeddings: Any = None, **__: Any) -> tuple:
-            q, k, v = self.project(layer, attn.hook_in(hidden_states))
-            if position_embeddings is not None:
-                angles = [each.to(q.device) for each in attn._apply_position_embedding_hooks(position_embeddings)]
-                q, k = rotate(q, *angles), rotate(k, *angles)
-                if type(attn).__name__ == _SEPARATE or hasattr(attn, "_apply_rotary_hooks"):
-                    q, k = _heads_first(q, attn.hook_rot_q), _heads_first(k, attn.hook_rot_k)
-            z = attend(q, k, v, scoring).flatten(2)
-            if self.cfg.use_attn_result:
-                output = attn._compute_per_head_result(
-                    attn.o.hook_in(z).unflatten(-1, (-1, d_head)), self.heads, d_head
-                )
-            else:
-                output = attn.o(z)
-            if type(attn).__name__ != _SEPARATE:
-                output = attn.hook_hidden_states(output)
-            return attn.hook_out(output), None
-
-        return forward
-
-
-def _heads_first(x: PerHead, *steps: Callable) -> PerHead:
-    """Apply modules that expect Hugging Face's order of axes."""
-    x = x.transpose(1, 2)
-    for step in steps:
-        x = step(x)
-    return x.transpose(1, 2)
+    def attention_forward(self, layer: int, attend: Attend, positions: Int[Tensor, "row"]) -> Callable:
+        return partial(own_forward, self.model.blocks[layer].attn, self.family, attend)

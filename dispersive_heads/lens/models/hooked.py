@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import einops
-from jaxtyping import Int
+import torch
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from dispersive_heads.lens.engine.attention import Scoring, TreeAttention, rotate
-from dispersive_heads.lens.models.adapter import TESTED_ARCHITECTURES, Adapter, OutputProjection, PerHead, Residual
+from dispersive_heads.lens.engine.attention import Attend, Scoring
+from dispersive_heads.lens.models.adapter import Adapter, OutputProjection, PerHead, Residual
+from dispersive_heads.lens.models.families import Family, family_of
 
-_UNCOVERED_FLAGS = ("use_attention_sinks", "use_dynamic_ntk_rope", "use_logn_attn", "clip_qkv", "load_in_4bit")
+_UNCOVERED_FLAGS = ("use_attention_sinks", "use_logn_attn", "clip_qkv", "load_in_4bit")
 
 
 class HookedAdapter(Adapter):
@@ -19,12 +21,16 @@ class HookedAdapter(Adapter):
         return self.cfg.n_ctx
 
     @property
-    def logit_cap(self) -> float | None:
-        return self.cfg.output_logits_soft_cap if self.cfg.output_logits_soft_cap > 0 else None
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        return 1.0, self.cfg.output_logits_soft_cap if self.cfg.output_logits_soft_cap > 0 else None
 
     @property
-    def is_tested(self) -> bool:
-        return self.cfg.original_architecture in {None, *TESTED_ARCHITECTURES}
+    def family(self) -> Family:
+        architecture = self.cfg.original_architecture
+        return Family(tested=True) if architecture is None else family_of(architecture)
+
+    def depends_on_length(self, tokens: int) -> bool:
+        return bool(getattr(self.cfg, "use_dynamic_ntk_rope", False))
 
     def uncovered(self) -> str | None:
         if self.cfg.positional_embedding_type not in ("standard", "rotary"):
@@ -50,12 +56,7 @@ class HookedAdapter(Adapter):
         attn = self.model.blocks[layer].attn
         return OutputProjection(attn.W_O, attn.b_O)
 
-    def project(self, layer: int, normalised: Residual) -> tuple[PerHead, PerHead, PerHead]:
-        if self.cfg.use_split_qkv_input or self.cfg.use_attn_in:
-            normalised = normalised[:, :, None]
-        return self.model.blocks[layer].attn.calculate_qkv_matrices(normalised, normalised, normalised)
-
-    def attention_forward(self, layer: int, attend: TreeAttention, positions: Int[Tensor, "row"]) -> Callable:
+    def attention_forward(self, layer: int, attend: Attend, positions: Int[Tensor, "row"]) -> Callable:
         attn, cfg = self.model.blocks[layer].attn, self.cfg
         scoring = Scoring(
             scale=1 / float(attn.attn_scale),
@@ -69,8 +70,8 @@ class HookedAdapter(Adapter):
         def forward(query_input: Tensor, key_input: Tensor, value_input: Tensor, **_: Any) -> Residual:
             q, k, v = attn.calculate_qkv_matrices(query_input, key_input, value_input)
             if angles is not None:
-                q = attn.hook_rot_q(rotate(q, *angles, adjacent_pairs=cfg.rotary_adjacent_pairs))
-                k = attn.hook_rot_k(rotate(k, *angles, adjacent_pairs=cfg.rotary_adjacent_pairs))
+                q = attn.hook_rot_q(_rotate(q, *angles, cfg.rotary_adjacent_pairs))
+                k = attn.hook_rot_k(_rotate(k, *angles, cfg.rotary_adjacent_pairs))
             z = attn.hook_z(attend(q, k, v, scoring))
             if cfg.use_attn_result:
                 result = einops.einsum(z, attn.W_O, "batch row head d, head d model -> batch row head model")
@@ -80,9 +81,25 @@ class HookedAdapter(Adapter):
         return forward
 
     def _angles(self, attn: Any, positions: Int[Tensor, "row"]) -> tuple[Tensor, Tensor]:
+        """The cosines, and the sines with the sign that each takes in the rotation."""
         sin, cos, needed = attn.rotary_sin, attn.rotary_cos, int(positions.max()) + 1
         if needed > len(cos):
             sin, cos = attn.calculate_sin_cos_rotary(
                 self.cfg.rotary_dim, needed, base=attn._rotary_base(), dtype=self.cfg.dtype
             )
-        return cos.to(positions.device)[None, positions], sin.to(positions.device)[None, positions]
+        cos, sin = (each.to(positions.device)[positions, None] for each in (cos, sin))
+        sin[..., slice(0, None, 2) if self.cfg.rotary_adjacent_pairs else slice(sin.shape[-1] // 2)] *= -1
+        return cos, sin
+
+
+def _rotate(
+    x: PerHead, cos: Float[Tensor, "row 1 rotary"], signed_sin: Float[Tensor, "row 1 rotary"], adjacent_pairs: bool
+) -> PerHead:
+    """Rotary position embedding on the leading dimensions of each head."""
+    size = cos.shape[-1]
+    turning = x[..., :size]
+    partner = (
+        turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if adjacent_pairs else turning.roll(size // 2, dims=-1)
+    )
+    turned = (turning * cos).addcmul_(partner, signed_sin).to(x.dtype)
+    return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], dim=-1)

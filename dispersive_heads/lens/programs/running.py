@@ -26,14 +26,26 @@ def _tensor(variable: xr.DataArray) -> Tensor:
     return torch.tensor(variable.transpose("program", ...).values, dtype=torch.float32)
 
 
+def _pattern(tables: Tables, tree: Tree, reading: Reading) -> Float[Tensor, "program query key"]:
+    entries, rows = looks.entries(reading, tree.spelling.period), np.arange(tree.size)
+    scores = torch.stack([looks.looked_up(table, entries[name]) for name, table in tables.items()]).sum(0)
+    return scores.masked_fill_(torch.from_numpy(~tree.sees(rows, rows, None)), -torch.inf).softmax(-1)
+
+
+def program_patterns(
+    programs: xr.Dataset, tree: Tree, values: Int[np.ndarray, "sample"]
+) -> dict[tuple, Float[np.ndarray, "query key"]]:
+    """For one prompt: where each program looks, by its layer and head."""
+    patterns = _pattern(look_tables(programs), tree, Reading.of(tree, values)).numpy()
+    return {(site.layer, site.head): pattern for site, pattern in zip(sites_of(programs), patterns, strict=True)}
+
+
 def attended_facts(
     tables: Tables, tree: Tree, values: Int[np.ndarray, "sample"]
 ) -> Float[Tensor, "program row feature"]:
     """For one prompt: the facts about the keys, averaged by each row's attention, and then those about the row."""
-    reading, rows = Reading.of(tree, values), np.arange(tree.size)
-    entries = looks.entries(reading, tree.spelling.period)
-    scores = torch.stack([looks.looked_up(table, entries[name]) for name, table in tables.items()]).sum(0)
-    pattern = scores.masked_fill_(torch.from_numpy(~tree.sees(rows, rows, None)), -torch.inf).softmax(-1)
+    reading = Reading.of(tree, values)
+    pattern = _pattern(tables, tree, reading)
     of_query = writes.query_facts(reading, tree.spelling).columns.expand(len(pattern), -1, -1)
     return torch.cat([pattern @ writes.key_facts(reading, tree.spelling).columns, of_query], dim=-1)
 
