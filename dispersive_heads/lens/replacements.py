@@ -34,7 +34,10 @@ class Replacement(Protocol):
 def replacement_for(probe: Probe, ablation: Ablation, hooks: Iterable[str]) -> Replacement:
     if ablation.method == "zero":
         return Zero()
-    return FromDonors(probe, _donors(probe, ablation), hooks, mean=ablation.method == "mean")
+    donors, mean = _donors(probe, ablation), ablation.method == "mean"
+    if len(probe.tree.lengths) > 1 and probe.adapter.depends_on_length(int(probe.tree.position.max()) + 1):
+        return FromDonorsByLength(probe, donors, list(hooks), mean=mean)
+    return FromDonors(probe, donors, hooks, mean=mean)
 
 
 class Zero:
@@ -61,6 +64,10 @@ class FromDonors:
         return self
 
     def at(self, hook: str, prompts: slice) -> AtRows:
+        by_position = self.by_position(hook, prompts)
+        return lambda rows: by_position[:, self._position.to(rows.device)[rows]]
+
+    def by_position(self, hook: str, prompts: slice) -> Float[Tensor, "#prompt position ..."]:
         if hook not in self._hooks:
             raise LookupError(f"the donors were not run for {hook!r}, so there is nothing to put in its place")
         # Resampling holds one batch's donors at a time, so that memory does not grow with the prompts.
@@ -70,8 +77,26 @@ class FromDonors:
             with torch.no_grad():
                 self._held = donor_activations(self._probe, self._samples[needed], self._hooks, self._mean)
             self._held_for = needed
-        by_position = self._held[hook]
-        return lambda rows: by_position[:, self._position.to(rows.device)[rows]]
+        return self._held[hook]
+
+
+class FromDonorsByLength:
+    """For a model whose activations depend on how long the whole prompt is, as they do under LongRoPE.
+
+    Such a model runs one ordinary prompt at a time, and each prompt gets donors that were run at its own length.
+    """
+
+    def __init__(self, probe: Probe, donors: DonorSamples, hooks: list[str], *, mean: bool) -> None:
+        self.donors: DonorSamples | None = donors
+        self._each = [FromDonors(probe.on(probe.values, [n]), donors, hooks, mean=mean) for n in probe.tree.lengths]
+
+    def on(self, probe: Probe) -> "FromDonorsByLength":
+        return self
+
+    def at(self, hook: str, prompts: slice) -> AtRows:
+        by_tokens = {run.shape[1]: run for run in (each.by_position(hook, prompts) for each in self._each)}
+        # The rows of an ordinary prompt are its positions, in order.
+        return lambda rows: by_tokens[len(rows)]
 
 
 def _donors(probe: Probe, ablation: Ablation) -> DonorSamples:

@@ -107,3 +107,15 @@ def test_a_boolean_map_names_heads_by_its_labels():
 def test_bad_ablations_are_named(options, message):
     with pytest.raises(dh.InputError, match=message):
         dh.extract(tiny.pair()[1], SAMPLES, ablate=dh.Ablation(**options))
+
+
+@pytest.mark.filterwarnings("ignore::dispersive_heads.PlainPathNotice")
+@pytest.mark.parametrize("method", ["mean", "resample"])
+def test_donors_are_run_at_each_length_where_the_angles_depend_on_it(method):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "original_max_position_embeddings": 12}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    model = tiny.wrap(tiny.checkpoint("phi3", rope_parameters=rope, original_max_position_embeddings=12), "bridge")
+    run = dh.extract(model, SAMPLES, lengths=[2, 5], ablate=dh.Ablation(HEADS, method, donors=DONORS))
+    for n in (2, 5):
+        expected = tiny.plain_ablation(model, SAMPLES, [n], HEADS, method, DONORS[:, : n + 1])
+        assert_close(run.sel(n=[n]), expected, dh.extract(model, SAMPLES, lengths=[n]))
