@@ -47,17 +47,17 @@ def compare(results: Mapping[str, xr.Dataset], *, baseline: str | None = None) -
         baseline: The name of the result that is subtracted from the others; by default the first.
 
     Returns:
-        A Dataset whose dimension `result` lists the others. The attribute `differences` names, one to a line, every
+        A Dataset whose dimension `variant` lists the others. The attribute `differences` names, one to a line, every
         recorded setting that differs, and `summary` states the comparison in words.
 
-        For sweeps, `difference[result, layer, head, measure]` is `effect` less `baseline_effect`, with its interval.
+        For sweeps, `difference[variant, layer, head, measure]` is `effect` less `baseline_effect`, with its interval.
         `differs` marks those that are above rounding noise and pass false-discovery control (`q`) over the heads. A
         head that is `broken` in either sweep, or was not ablated in both, has no difference.
-        `clean_difference[result, quantity]` compares the models with nothing ablated, in `loss` and `log_width`.
+        `clean_difference[variant, quantity]` compares the models with nothing ablated, in `loss` and `log_width`.
 
-        For searches, `difference[result, quantity]` is `value` less `baseline_value`, for the loss, the gain and the
+        For searches, `difference[variant, quantity]` is `value` less `baseline_value`, for the loss, the gain and the
         circuit's shares. `shared_heads`, `gained_heads` and `dropped_heads` count how the circuits overlap, and the
-        mask `shared[result, layer, head]` marks the heads in both.
+        mask `shared[variant, layer, head]` marks the heads in both.
 
     Raises:
         InputError: If there are fewer than two results, if they are of different kinds, if their samples or truths
@@ -83,8 +83,8 @@ def compare(results: Mapping[str, xr.Dataset], *, baseline: str | None = None) -
         by_site = [(_of_sites if are_sweeps else _of_circuits)(base, other) for other in others]
         parts = [xr.merge(pair, join="exact", compat="equals") for pair in zip(parts, by_site, strict=True)]
 
-    compared = xr.concat(parts, "result", data_vars="all", coords="minimal", compat="equals", join="outer")
-    compared = compared.assign_coords(result=list(named)[1:])
+    compared = xr.concat(parts, "variant", data_vars="all", coords="minimal", compat="equals", join="outer")
+    compared = compared.assign_coords(variant=list(named)[1:])
     compared.attrs = {"baseline": baseline, "differences": "\n".join(differences(named))}
     compared.attrs |= {"over": base.attrs.get("over", "heads"), "versions": library_versions()}
     if are_sweeps:
@@ -204,8 +204,8 @@ def _summary(compared: xr.Dataset) -> str:
     baseline, settings = compared.attrs["baseline"], compared.attrs["differences"].splitlines()
     lines = ["The results differ in these settings:" if settings else "The results have the same recorded settings."]
     lines += [f"- {line}" for line in settings]
-    for name in compared["result"].values:
-        one = compared.sel(result=name)
+    for name in compared["variant"].values:
+        one = compared.sel(variant=name)
         lines.append(
             f"{name} less {baseline}: {_about_sweeps(one) if 'clean_difference' in one else _about_searches(one)}"
         )

@@ -70,7 +70,7 @@ def table(
     | `fit_programs`, `evaluate_programs` | | `write_peak`, `restored_singly` |
 
     Each interval is that of one row by itself. The top rows were picked for being large, so on new prompts they tend
-    to be a little smaller.
+    to be a little smaller. In a screened sweep, a row whose `exact` is False holds only the gradient's estimate.
 
     Args:
         result: Any of the above, or your own DataArray over `layer` and `head`.

@@ -118,9 +118,9 @@ def test_a_weakened_head_differs_and_an_idle_one_does_not(model, effects, tmp_pa
     weaker.blocks[1].attn.W_O.data[planted.DISPERSIVE[1]] *= 0.3
     other = dh.sweep(weaker, SAMPLES, lengths=[8, 2, 4], heads=HEADS)
     compared = dh.compare({"base": effects, "weaker": other, "same": effects})
-    assert not compared.differs.sel(result="same").any()
+    assert not compared.differs.sel(variant="same").any()
 
-    one = compared.sel(result="weaker", measure="cross_entropy")
+    one = compared.sel(variant="weaker", measure="cross_entropy")
     assert one.differs.sel(layer=1, head=0) and not one.differs.sel(layer=1, head=6)
     paired = (other.change - effects.change).sel(layer=1, head=0, measure="cross_entropy").mean("n")
     interval = stats.ttest_1samp(paired, 0).confidence_interval(1 - 0.05 * 12 / 16)
@@ -133,7 +133,8 @@ def test_a_weakened_head_differs_and_an_idle_one_does_not(model, effects, tmp_pa
         "the weights (checksum)",
         "lengths",
     ]
-    assert dh.table(compared, result="weaker").index[0] == "1.0"
+    assert dh.table(compared, variant="weaker").index[0] == "1.0"
+    assert dh.plot.head_map(compared, "difference", variant="weaker").data[0].z[0][1] == one.difference[1, 0]
     dh.save(compared, tmp_path / "compared.nc")
     xr.testing.assert_equal(dh.load(tmp_path / "compared.nc"), compared)
 
@@ -179,7 +180,7 @@ def test_searches_differ_in_a_share_only_if_it_does():
         base = search(gain, 0.9 * gain + rng.normal(0, 0.1, 16), [0, 1])
         for share, draws in found.items():
             other = search(2 * gain, 2 * share * gain + rng.normal(0, 0.1, 16), [1, 2, 3])
-            compared = dh.compare({"base": base, "other": other}).sel(result="other")
+            compared = dh.compare({"base": base, "other": other}).sel(variant="other")
             kept = compared.sel(quantity="kept")
             draws.append([kept.differs, kept.difference_low < share - 0.9 < kept.difference_high])
     (false_hits, null_covered), (hits, covered) = (np.mean(each, 0) for each in found.values())
