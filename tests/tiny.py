@@ -33,16 +33,44 @@ ARCHITECTURES = {
     "gpt2": dict(n_embd=32, n_layer=LAYERS, n_head=HEADS, n_positions=512),
     "gpt_neox": dict(_SIZE, max_position_embeddings=512),
 }
+_DENSE = dict(_SIZE, max_position_embeddings=512)
+_BARE = dict(hidden_size=32, num_hidden_layers=LAYERS, num_attention_heads=HEADS, max_position_embeddings=512)
+_LIKE_GPT2 = ARCHITECTURES["gpt2"]
+_WINDOWS = dict(_GROUPED, sliding_window=14, layer_types=["sliding_attention", "full_attention", "sliding_attention"])
+_EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=24)
+_YARN = dict(rope_type="yarn", rope_theta=100.0, factor=4.0, original_max_position_embeddings=128)
+# By Hugging Face's model type. What follows a slash names a variant.
 OTHERS = {
+    "apertus": _GROUPED,
     "bloom": dict(hidden_size=32, n_layer=LAYERS, n_head=HEADS),
-    "gemma3_text": dict(
-        _GROUPED, head_dim=16, sliding_window=14, layer_types=["sliding_attention"] * 2 + ["full_attention"]
+    "cohere": dict(_GROUPED, logit_scale=0.25),
+    "cohere2": dict(_WINDOWS, logit_scale=0.25),
+    "exaone4": _WINDOWS,
+    "falcon": _BARE,
+    "falcon/40b": dict(_BARE, new_decoder_architecture=True, num_kv_heads=2),
+    "falcon/alibi": dict(_BARE, alibi=True, multi_query=False, parallel_attn=False, bias=True),
+    "gemma3_text": dict(_WINDOWS, head_dim=16, query_pre_attn_scalar=12),
+    "glm4": dict(_GROUPED, head_dim=8),
+    "gpt_bigcode": _LIKE_GPT2,
+    "gpt_neo": dict(_BARE, window_size=14, num_layers=LAYERS, attention_types=[[["global", "local", "global"], 1]]),
+    "gpt_oss": dict(_WINDOWS, head_dim=8, num_local_experts=4, num_experts_per_tok=2, rope_parameters=_YARN),
+    "gptj": dict(_LIKE_GPT2, rotary_dim=4),
+    "granite": dict(
+        _GROUPED, logits_scaling=2.0, embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.125
     ),
-    "phi3": dict(_GROUPED, sliding_window=14),
-    "granite": dict(_GROUPED, logits_scaling=2.0, embedding_multiplier=3.0),
-    "olmo2": _GROUPED,
-    "stablelm": _GROUPED,
+    "lfm2": dict(_GROUPED, layer_types=["conv", "full_attention", "conv"]),
     "mixtral": dict(_GROUPED, sliding_window=14, num_local_experts=4),
+    "olmo": dict(_GROUPED, clip_qkv=1.0),
+    "olmo2": _GROUPED,
+    "olmo3": _WINDOWS,
+    "opt": dict(_BARE, ffn_dim=48),
+    "opt/350m": dict(_BARE, ffn_dim=48, do_layer_norm_before=False, word_embed_proj_dim=16),
+    "phi": _DENSE,
+    "phi3": dict(_GROUPED, sliding_window=14),
+    "qwen3_moe": dict(_GROUPED, **_EXPERTS, head_dim=16, num_experts=4),
+    "smollm3": dict(_GROUPED, no_rope_layer_interval=2),
+    "stablelm": dict(_GROUPED, use_qkv_bias=True, partial_rotary_factor=0.5),
+    "starcoder2": dict(_GROUPED, sliding_window=14),
 }
 
 
@@ -76,7 +104,8 @@ def tokenizer(style="digits", bos=True):
 
 def checkpoint(architecture="llama", style="digits", seed=0, **changes):
     """Weights large enough, biases and norms included, that a mistake anywhere moves the output."""
-    settings = (ARCHITECTURES | OTHERS)[architecture] | changes
+    settings = copy.deepcopy((ARCHITECTURES | OTHERS)[architecture] | changes)
+    architecture = architecture.partition("/")[0]
     config = transformers.AutoConfig.for_model(
         architecture, vocab_size=len(tokenizer(style)), bos_token_id=0, eos_token_id=1, pad_token_id=1, **settings
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
+def _home(hook: Callable) -> str:
+    """The module in which a hook was written."""
+    return getattr(hook.func if isinstance(hook, partial) else hook, "__module__", "") or ""
+
+
 def _user_hook_tables(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, dict]]:
     """Each table of forward hooks that holds a user's, with the frameworks' own plumbing that it also holds."""
     for module in modules:
@@ -27,7 +33,7 @@ def _user_hook_tables(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module,
             plumbing = {
                 key: hook
                 for key, hook in table.items()
-                if not hasattr(module, "fwd_hooks") and (getattr(hook, "__module__", "") or "").startswith(_FRAMEWORKS)
+                if not hasattr(module, "fwd_hooks") and _home(hook).startswith(_FRAMEWORKS)
             }
             if len(plumbing) < len(table):
                 yield module, name, plumbing

@@ -15,25 +15,11 @@ from dispersive_heads.lens.engine.attention import Attend
 from dispersive_heads.lens.engine.hooks import Call, replaced, user_hooks_suspended
 from dispersive_heads.lens.models.adapter import Adapter, OutputProjection, Residual, Stop
 from dispersive_heads.lens.models.families import RECURRENT_PARTS, Family, family_of
-from dispersive_heads.lens.models.mending import layers_to_mend, stand_ins
+from dispersive_heads.lens.models.mending import delegates, layers_to_mend, stand_ins
 from dispersive_heads.lens.models.takeover import IMPLEMENTATION, can_take_over, is_fused, own_forward
 
 # Logits so small that a soft cap leaves them alone, and so large that it is all that is left of them.
 TINY_LOGIT, HUGE_LOGIT = 2.0**-12, 2.0**14
-
-
-def sliding_windows(config: Any) -> list[int | None]:
-    """Each layer's attention window, from a Hugging Face config."""
-    # These keys can be left over in a config whose architecture does not read them.
-    has_none = config.model_type in ("gemma", "gpt2", "gpt_neox", "llama")
-    window = None if has_none else getattr(config, "sliding_window", None)
-    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
-    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
-def rope_type(config: Any) -> str:
-    return (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
 
 
 class BridgeAdapter(Adapter):
@@ -62,10 +48,18 @@ class BridgeAdapter(Adapter):
     def context_window(self) -> int:
         return getattr(self._config, "max_position_embeddings", None) or self.cfg.n_ctx
 
+    def hook_point(self, name: str) -> Any:
+        point = super().hook_point(name)
+        if name.endswith(".attn.hook_attn_scores") and name.startswith("blocks."):
+            layer = int(name.split(".")[1])
+            if delegates(self.model, layer) and not self.hands_over(layer):
+                raise InputError(f"this model's attention does not show its scores: {name!r} only repeats the pattern")
+        return point
+
     def depends_on_length(self, tokens: int) -> bool:
         # Dynamic scaling does too, but only past the context window.
-        longrope = rope_type(self._config) == "longrope"
-        return longrope and tokens > self._config.rope_parameters["original_max_position_embeddings"]
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and tokens > rope["original_max_position_embeddings"]
 
     def plain_logits(self, tokens: Int[Tensor, "batch position"]) -> Float[Tensor, "batch position vocabulary"]:
         mended = self.remembered("layers to mend", lambda: layers_to_mend(self.model))

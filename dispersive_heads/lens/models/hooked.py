@@ -82,7 +82,7 @@ class HookedAdapter(Adapter):
 
     def _angles(self, attn: Any, positions: Int[Tensor, "row"]) -> tuple[Tensor, Tensor]:
         """The cosines, and the sines with the sign that each takes in the rotation."""
-        sin, cos, needed = attn.rotary_sin, attn.rotary_cos, int(positions.max()) + 1
+        sin, cos, needed = attn.rotary_sin, attn.rotary_cos, min(len(positions), self.cfg.n_ctx)
         if needed > len(cos):
             sin, cos = attn.calculate_sin_cos_rotary(
                 self.cfg.rotary_dim, needed, base=attn._rotary_base(), dtype=self.cfg.dtype

@@ -13,6 +13,7 @@ import torch
 from dispersive_heads.errors import InputError, first_line, one_of
 from dispersive_heads.lens.models.checkpoint import read_checkpoint
 from dispersive_heads.lens.models.held import check_held, copy_of
+from dispersive_heads.lens.models.mending import after_wrapping, before_wrapping
 from dispersive_heads.lens.models.merging import base_of, has_adapter, merged, with_saved_adapter
 from dispersive_heads.lens.models.placement import devices_of, refuse_offloaded, usable_device
 from dispersive_heads.lens.models.reference import Reference
@@ -171,6 +172,7 @@ def as_bridge(checkpoint: Any, tokenizer: Any, name: str, device: torch.device |
     from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
 
     architecture = type(checkpoint).__name__
+    before_wrapping(checkpoint)
     try:
         bridge = build_bridge_from_module(
             checkpoint if device is None else checkpoint.to(device),
@@ -181,4 +183,5 @@ def as_bridge(checkpoint: Any, tokenizer: Any, name: str, device: torch.device |
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"TransformerLens cannot wrap {name!r}, a {architecture}: {first_line(error)}") from None
     give_tokenizer(bridge, tokenizer)
+    after_wrapping(bridge)
     return bridge

@@ -45,14 +45,16 @@ AttentionMaskInterface.register(IMPLEMENTATION, lambda *_, local_size=None, **__
 
 
 class _FromSdpa(TorchFunctionMode):
-    def __init__(self, attend: Callable) -> None:
+    def __init__(self, attend: Callable, kv_heads: int) -> None:
         super().__init__()
-        self._attend = attend
+        self._attend, self._kv_heads = attend, kv_heads
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if function is nn.functional.scaled_dot_product_attention:
-            return self._attend(*args, kwargs.get("attn_mask"), scale=kwargs.get("scale"))
+            q, k, v = args
+            copies = k.shape[1] // self._kv_heads  # the model may have repeated each for its group of heads
+            return self._attend(q, k[:, ::copies], v[:, ::copies], kwargs.get("attn_mask"), scale=kwargs.get("scale"))
         return function(*args, **kwargs)
 
 
@@ -78,7 +80,7 @@ def own_forward(attn: Any, family: Family, attend: Attend, *args: Any, **kwargs:
     twin = _twin(attn, family, hidden.shape[1])
     take_over = partial(_attend, attn, attend, window=window)
     if family.seam == "sdpa":
-        with _FromSdpa(take_over):
+        with _FromSdpa(take_over, attn.config.n_key_value_heads or attn.config.n_heads):
             output, *rest = type(twin).forward(twin, *args, **kwargs)
     else:
         vars(twin)["attend"] = take_over
