@@ -9,6 +9,12 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def nothing_kept(monkeypatch):
+    """Tests that compare two calls need both to be computed. `test_kept.py` turns the keeping back on."""
+    monkeypatch.setattr("dispersive_heads.lens.kept.MOST_KEPT_BYTES", 0)
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A tiny checkpoint on disk, under a name that would mislead a guess at its architecture."""

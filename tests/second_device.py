@@ -1,52 +1,86 @@
-"""A pretend accelerator, which computes on the CPU but refuses, as CUDA does, to mix its tensors with the CPU's.
+"""Two pretend accelerators, which compute on the CPU but refuse, as CUDA does, to mix tensors of different devices.
 
-It catches a forgotten `.to` or `.cpu` where there is no GPU. It changes PyTorch for good, so it runs as a script.
+They catch a forgotten `.to` or `.cpu` where there is no GPU. They change PyTorch for good, so this runs as a script:
+
+    python second_device.py FOLDER [JOB ...]
+
+FOLDER holds a tiny Llama-like checkpoint with three layers. Every job runs on the CPU, on the second device alone, and
+spread over both, and must give the same numbers each time.
 """
 
 import contextlib
+import os
 import sys
+import traceback
+import warnings
 
 import numpy as np
 import torch
+from jobs import JOBS, TOLERANCE, spread_over
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 import dispersive_heads as dh
 
-DEVICE = "pretend:0"
+FIRST, SECOND = "pretend:0", "pretend:1"
+CPU = torch.device("cpu")
 aten = torch.ops.aten
 TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 class Remote(torch.Tensor):
     @staticmethod
-    def __new__(cls, held):
+    def __new__(cls, held, device):
         layout = {"strides": held.stride(), "storage_offset": held.storage_offset(), "dtype": held.dtype}
-        made = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=DEVICE, **layout)
+        made = torch.Tensor._make_wrapper_subclass(cls, held.shape, device=device, **layout)
         made.held = held
         return made
 
     def tolist(self):
         return self.held.tolist()
 
+    def data_ptr(self):
+        return self.held.data_ptr()
+
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         return compute(function, args, dict(kwargs or {}))
 
 
+def mapped(function, value):
+    """As `tree_map`, which would take most of the time, for the little nesting that operators have."""
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(function, each) for each in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def devices_among(*arguments):
+    """A scalar on the CPU goes with any device."""
+    tensors = []
+    mapped(tensors.append, arguments)
+    return {each.device for each in tensors if each.ndim or not each.is_cpu}
+
+
+def held(value):
+    return mapped(lambda tensor: getattr(tensor, "held", tensor), value)
+
+
 def compute(function, args, kwargs):
-    remote = any(isinstance(each, Remote) for each in tree_leaves((args, kwargs)))
-    if remote and function.overloadpacket is not aten.copy_:
-        checked = (args[0], args[2:]) if function.overloadpacket in TAKE_CPU_INDICES else (args, kwargs)
-        if any(isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in tree_leaves(checked)):
-            raise RuntimeError(f"{function} got tensors on two devices")
+    if function.overloadpacket in TAKE_CPU_INDICES:
+        devices = devices_among(args[0], args[2:]) | (devices_among(args[1]) - {CPU})
+    else:
+        devices = devices_among(args, [*kwargs.values()])
+    if len(devices) > 1 and function.overloadpacket is not aten.copy_:
+        raise RuntimeError(f"{function} got tensors on {' and '.join(sorted(map(str, devices)))}")
+    device = next(iter(devices), CPU)
     if kwargs.get("device") is not None:
-        remote, kwargs["device"] = torch.device(kwargs["device"]).type != "cpu", torch.device("cpu")
-    held_args, held_kwargs = tree_map(lambda each: getattr(each, "held", each), (args, kwargs))
-    result = function(*held_args, **held_kwargs)
+        device = torch.device(kwargs["device"])
+        if device.type == "pretend":
+            # With no index it is the current device, which is the first.
+            device, kwargs["device"] = torch.device("pretend", device.index or 0), CPU
+    result = function(*held(args), **{name: held(value) for name, value in kwargs.items()})
     if function.overloadpacket.__name__.endswith("_"):
         return args[0]
-    return tree_map(lambda each: Remote(each) if remote and isinstance(each, torch.Tensor) else each, result)
+    return mapped(lambda tensor: Remote(tensor, device), result) if device.type == "pretend" else result
 
 
 class Dispatch(TorchDispatchMode):
@@ -58,36 +92,41 @@ class Dispatch(TorchDispatchMode):
 def available():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("pretend")
     torch._C._set_only_lift_cpu_tensors(True)
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    torch.accelerator.empty_cache = lambda: None  # accelerate calls it, and these devices have no allocator
+    # The pretence holds in this thread alone.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     with Dispatch(), torch.autograd.set_multithreading_enabled(False):
         yield
 
 
-def every_job(model):
-    samples = dh.targets.gaussian((30, 70), 5).sample(8, prompts=3)
-    ablation = dh.Ablation([(1, 0)], "resample", mlps=[0], roles=["comma"])
-    yield dh.extract(model, samples, ablate=ablation).pdf
-    yield dh.sweep(model, samples, screen=2).effect.sel(measure=["cross_entropy", "width"])
-    yield dh.cache(model, samples, "blocks.1.attn.hook_pattern", lengths=[4])["blocks.1.attn.hook_pattern"]
-    yield dh.attention(model, samples, [(1, 0)]).pattern
-    yield dh.direct_effects(model, samples).direct
-    yield dh.weight_kernels(model).qk
-    yield dh.head_activity(model, samples).activity
-    found = dh.find_heads(model, prompts=4, lengths=[4])
-    yield found.profile
-    found["circuit"][1, 0], found["attribution"][1, 0] = True, 1
-    yield dh.evaluate_circuit(model, found.circuit, samples).gain
-    yield dh.kernel_controls(model, found, prompts=2).direct_effect
-    yield dh.sweep(model, samples, over="mlps", ablate=dh.SinkEdit(["1.0"], 1)).pdf
-    programs = dh.fit_programs(model, ["1.0"], dh.targets.gaussian().sample(10, prompts=10, seed=1))
-    yield dh.extract(model, samples, lengths=[4], orders=2, ablate=programs).pdf
-    yield dh.trace_narrowing(model, few=2, repeats=2, prompts=2, orders=1).width
-    yield dh.compare_accounts(dh.extract(model, samples, lengths=[8]), device=model.embed.W_E.device).residual
+def failures(model, expected):
+    """Of every job, so that one run shows all that is wrong."""
+    for name, wanted in expected.items():
+        try:
+            np.testing.assert_allclose(JOBS[name](model), wanted, **TOLERANCE)
+        except Exception:
+            yield f"{name}: {traceback.format_exc(limit=-12)}"
+
+
+def main(folder, *names):
+    warnings.filterwarnings("error", message="the token tree does not cover")
+    on_cpu = dh.load_model(folder, device="cpu")
+    expected = {name: JOBS[name](on_cpu) for name in names or JOBS}
+    with available():
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=FIRST) + torch.ones(1, device=SECOND)
+            raise AssertionError("the pretend devices mix")
+        found = []
+        for place, devices in [
+            ({"device": SECOND}, {SECOND}),
+            ({"device_map": spread_over(FIRST, SECOND)}, {FIRST, SECOND}),
+        ]:
+            model = dh.load_model(folder, **place)
+            assert {str(weight.device) for weight in model.parameters()} == devices
+            found += [f"on {' and '.join(sorted(devices))}, {failure}" for failure in failures(model, expected)]
+    return "\n".join(found) or 0
 
 
 if __name__ == "__main__":
-    expected = list(every_job(dh.load_model(sys.argv[1], device="cpu")))
-    with available():
-        model = dh.load_model(sys.argv[1], device=DEVICE)
-        assert isinstance(model.embed.W_E, Remote)
-        for found, wanted in zip(every_job(model), expected, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-3)
+    sys.exit(main(*sys.argv[1:]))

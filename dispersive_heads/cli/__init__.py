@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait inside the commands, so that `--help` and a mistyped option answer at once."""
 
+import os
 import shlex
 import sys
 import warnings
@@ -15,6 +16,10 @@ PROGRAM = "dispersive-heads"
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Both are read when their library is imported. Threads that spin while they wait slow a shared machine down.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
     arguments = sys.argv[1:] if arguments is None else arguments
     # A file's name may hold bytes that are not text, which netCDF cannot store.

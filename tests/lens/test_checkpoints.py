@@ -65,7 +65,6 @@ def test_half_precision_alone_fails_no_check(tmp_path, architecture):
     assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
 
 
-@pytest.mark.xfail(raises=dh.InputError, reason="refused on TransformerLens 3.9")
 def test_cohere_is_its_checkpoint(tmp_path):
     reference = configured("cohere", logit_scale=0.25)
     assert_computes(dh.load_model(saved(reference, tmp_path)), reference)

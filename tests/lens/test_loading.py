@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pytest
 import tiny
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 import dispersive_heads as dh
+from dispersive_heads.lens.engine.batching import Budget
 
 pytestmark = pytest.mark.filterwarnings("error::dispersive_heads.lens.engine.parity.PlainPathNotice")
 SAMPLES = [[0, 7, 99, 50, 49]]
@@ -97,10 +99,12 @@ def test_real_models_match_hugging_face_and_plain_hooks(name):
     assert dh.direct_effects(model, SAMPLES).direct.notnull().all()
 
 
-def test_no_job_mixes_the_models_device_with_the_cpu(model_folder):
+def test_every_job_runs_on_the_second_of_two_devices_and_spread_over_both(tmp_path):
+    tiny.checkpoint("mistral", tie_word_embeddings=True).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
     script = Path(tiny.__file__).with_name("second_device.py")
-    done = subprocess.run([sys.executable, script, model_folder], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-9000:]
 
 
 @pytest.mark.gpu
@@ -116,3 +120,35 @@ def test_a_gpu_gives_what_the_cpu_gives(model_folder, dtype, tolerance):
     np.testing.assert_allclose(there.profile, here.profile, atol=30 * tolerance)
     here, there = (dh.head_activity(model, samples).sel(measure="number_mass") for model in (cpu, gpu))
     np.testing.assert_allclose(there.activity, here.activity, atol=10 * tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("spread", [False, True])
+def test_every_job_on_a_ranks_own_gpu_and_spread_over_two(tmp_path, monkeypatch, spread):
+    tiny.checkpoint("mistral", tie_word_embeddings=True).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    model = dh.load_model(tmp_path, device_map=jobs.spread_over(0, 1) if spread else None)
+    assert {weight.device.index for weight in model.parameters()} == ({0, 1} if spread else {1})
+    on_cpu = dh.load_model(tmp_path, device="cpu")
+    for name, job in jobs.JOBS.items():
+        np.testing.assert_allclose(job(model), job(on_cpu), **jobs.TOLERANCE, err_msg=name)
+
+
+@pytest.mark.gpu
+def test_a_layer_left_on_the_host_is_refused(model_folder):
+    with pytest.raises(dh.InputError, match="offloads"):
+        dh.load_model(model_folder, device_map=jobs.spread_over(0, "cpu"))
+
+
+@pytest.mark.gpu
+def test_a_batch_that_overflows_the_gpu_is_halved():
+    each, done = torch.cuda.mem_get_info()[0] // 3, []
+
+    def work(part):
+        done.append(len(torch.empty(part.stop - part.start, each, dtype=torch.uint8, device="cuda")))
+
+    Budget.halving(8, 8, work)
+    torch.cuda.empty_cache()
+    assert done == [2, 2, 2, 2]
