@@ -11,7 +11,7 @@ from dispersive_heads.lens.edges.gate import EdgeGate
 from dispersive_heads.lens.edges.graph import Edge, Graph
 from dispersive_heads.lens.engine.paths import Start, Tap
 from dispersive_heads.lens.extract import read_over_orders, read_trajectory
-from dispersive_heads.lens.gate import Gate
+from dispersive_heads.lens.gate import Gate, require_attention
 from dispersive_heads.lens.interventions import (
     Intervention,
     as_programs,
@@ -78,6 +78,7 @@ __all__ = [
     "read_over_orders",
     "read_trajectory",
     "reordered",
+    "require_attention",
     "require_same_model",
     "rounding_noise",
     "run_programs",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -23,7 +23,7 @@ from dispersive_heads.lens.probe import Probe, open_probe
 from dispersive_heads.lens.prompt.readout import Readout
 from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
-from dispersive_heads.stats.intervals import known_mean, mean_interval, with_interval
+from dispersive_heads.stats.intervals import Estimate, known_mean, mean_interval, with_interval
 from dispersive_heads.task import Task, chosen_format
 
 # A layer's width has settled if its interval lies within this factor of the last layer's, either way.
@@ -58,9 +58,11 @@ def layer_lens(
     Returns:
         A trajectory with `pdf[layer, prompt, n, bin]` and `format_mass`, whose last layer is what `extract` gives.
         With intervals across prompts: each layer's `mean_loss`; `mismatched_loss`, the same densities scored against
-        the next prompt's truth or samples; the Hellinger `distance_to_last`; the fitted `mean_width[layer, n]`, a
-        geometric mean; and its `width_ratio` to the last layer's. `formed` marks the layers from which on the loss is
-        clearly below a uniform guess's, and `width_settled` those from which on that ratio is clearly within 1.5.
+        another prompt's truth or samples, and the `advantage` of the first over the second; the Hellinger
+        `distance_to_last`; the fitted `mean_width[layer, n]`, a geometric mean; and its `width_ratio` to the last
+        layer's. Three verdicts mark the layers from which on something clearly holds: `informed`, an advantage, which
+        needs prompts that differ in their truth; `formed`, a loss below a uniform guess's; and `width_settled`, that
+        and a width within 1.5 times the last layer's.
 
     Raises:
         InputError: As `extract`.
@@ -112,22 +114,37 @@ def _with_summaries(depth: xr.Dataset) -> xr.Dataset:
         target = truth_by_length(depth)
     else:
         target = next_sample(depth["samples"].values, depth["n"].values, bins)
+    by_prompt = known_mean(cross_entropy(target, pdf))
+    loss, (mismatched, advantage) = mean_interval(by_prompt), _against_partners(pdf, target, by_prompt)
     log_width = np.log(fit_kernel(depth)["width"].values.clip(LEAST_WIDTH))
-    loss = mean_interval(known_mean(cross_entropy(target, pdf)))
     width_ratio = mean_interval(known_mean(log_width - log_width[-1])).map(np.exp)
-    # One prompt has no other to be mismatched with.
-    others = np.roll(target, -1, axis=0) if len(target) > 1 else np.full(target.shape, np.nan)
 
-    summaries = with_interval("mean_loss", ("layer",), loss)
-    summaries |= with_interval("mismatched_loss", ("layer",), mean_interval(known_mean(cross_entropy(others, pdf))))
-    summaries |= with_interval("distance_to_last", ("layer",), mean_interval(hellinger(pdf, pdf[-1]).mean(-1)))
-    summaries |= with_interval("mean_width", ("layer", "n"), mean_interval(log_width.transpose(0, 2, 1)).map(np.exp))
-    summaries |= with_interval("width_ratio", ("layer",), width_ratio)
-    formed = _from_here_on(loss.high < np.log(bins) - LEAST_ADVANTAGE)
+    summaries = with_interval("mean_width", ("layer", "n"), mean_interval(log_width.transpose(0, 2, 1)).map(np.exp))
+    by_layer = {"mean_loss": loss, "mismatched_loss": mismatched, "advantage": advantage, "width_ratio": width_ratio}
+    by_layer["distance_to_last"] = mean_interval(hellinger(pdf, pdf[-1]).mean(-1))
+    for name, estimate in by_layer.items():
+        summaries |= with_interval(name, ("layer",), estimate)
+
+    formed = loss.high < np.log(bins) - LEAST_ADVANTAGE
     near_last = (width_ratio.low > 1 / SETTLED_FACTOR) & (width_ratio.high < SETTLED_FACTOR)
-    return depth.assign(summaries).assign(
-        uniform_loss=np.log(bins), formed=("layer", formed), width_settled=("layer", _from_here_on(near_last & formed))
+    verdicts = {"informed": advantage.low > LEAST_ADVANTAGE, "formed": formed, "width_settled": formed & near_last}
+    summaries |= {name: ("layer", _from_here_on(holds)) for name, holds in verdicts.items()}
+    return depth.assign(summaries).assign(uniform_loss=np.log(bins), settled_factor=SETTLED_FACTOR)
+
+
+def _against_partners(
+    pdf: Float[np.ndarray, "layer prompt n bin"],
+    target: Float[np.ndarray, "prompt n bin"],
+    own_loss: Float[np.ndarray, "layer prompt"],
+) -> tuple[Estimate, Estimate]:
+    """The loss when the prompts swap targets in pairs, and its excess over their own. Pairs are independent."""
+    paired = np.arange(len(target) // 2 * 2)
+    swapped = known_mean(cross_entropy(target[paired ^ 1], pdf[:, paired]))
+    loss, excess = (
+        replace(mean_interval((each[:, ::2] + each[:, 1::2]) / 2), prompts=len(paired))
+        for each in (swapped, swapped - own_loss[:, paired])
     )
+    return loss, excess
 
 
 def _from_here_on(holds: Bool[np.ndarray, "layer"]) -> Bool[np.ndarray, "layer"]:

@@ -10,7 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from dispersive_heads.errors import InputError
-from dispersive_heads.lens.ablation import Ablation
+from dispersive_heads.lens import hook_names
+from dispersive_heads.lens.ablation import Ablation, head_pairs
 from dispersive_heads.lens.engine.paths import Tap
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.replacements import AtRows, Replacement, replacement_for
@@ -43,12 +44,17 @@ class Gate:
     """Of every site, unless `taps` is given others."""
     background: "Gate | None" = None
     """Another gate, which acts in every cell, before this one."""
+    absent: frozenset[str] = frozenset()
+    """The hook points of sites that only fill a grid: the heads of layers that have none. They do nothing."""
 
     @classmethod
     def over(cls, probe: Probe, sites: Sites, ablation: Ablation) -> "Gate":
         """On any sites, with the ablation's method, donors, roles and dose."""
-        replacement = replacement_for(probe, ablation, [site.hook for site in sites.flat])
-        return cls(sites, replacement, probe.adapter.heads, rows_with(probe, ablation.roles), 1 - ablation.dose)
+        require_attention(probe, [*ablation.layers, *(layer for layer, _ in head_pairs(ablation.heads))])
+        absent = headless_hooks(probe)
+        replacement = replacement_for(probe, ablation, [site.hook for site in sites.flat if site.hook not in absent])
+        acts_at = rows_with(probe, ablation.roles)
+        return cls(sites, replacement, probe.adapter.heads, acts_at, 1 - ablation.dose, absent=absent)
 
     def on(self, probe: Probe) -> "Gate":
         """For other prompts on the same tree, without running the donors again."""
@@ -65,7 +71,8 @@ class Gate:
     def _hooks(self) -> list[_Hook]:
         flat, members = self.sites.ravel(), {}  # type: ignore[var-annotated]
         for index, site in enumerate(flat):
-            members.setdefault(site.hook, []).append(index)
+            if site.hook not in self.absent:
+                members.setdefault(site.hook, []).append(index)
         hooks = []
         for name, indices in members.items():
             sites = flat[indices]
@@ -102,6 +109,17 @@ class Gate:
             return torch.lerp(by_cell, replacement(rows).to(activation), weight).flatten(0, 1)
 
         return gate
+
+
+def headless_hooks(probe: Probe) -> frozenset[str]:
+    headless = set(range(probe.adapter.layers)) - set(probe.adapter.attention_layers)
+    return frozenset(name(layer) for layer in headless for name in (hook_names.head_outputs, hook_names.scores))
+
+
+def require_attention(probe: Probe, layers: Iterable[int]) -> None:
+    """For heads that a user named."""
+    for layer in layers:
+        probe.adapter.hook_point(hook_names.head_outputs(layer))
 
 
 def rows_with(probe: Probe, roles: Iterable[str] | None) -> Bool[Tensor, "row"] | None:

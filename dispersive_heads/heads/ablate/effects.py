@@ -111,7 +111,7 @@ def noise_floor(
 def on_grid(
     cells: xr.Dataset, present: Bool[np.ndarray, "*grid"], labels: dict[str, ArrayLike] | None = None
 ) -> xr.Dataset:
-    """Spread the `cell` dimension over those of `labels`; by default layer and head. Sites left out are NaN, or False."""
+    """Spread `cell` over the dimensions of `labels`; by default layer and head. Sites left out are NaN, or False."""
     labels = labels or {name: np.arange(size) for name, size in zip(("layer", "head"), present.shape, strict=False)}
     dims, grid = tuple(labels), cells.drop_dims("cell").assign_coords(labels)
     for name, variable in cells.data_vars.items():

@@ -35,6 +35,7 @@ from dispersive_heads.lens import (
     head_sites,
     layer_sites,
     open_probe,
+    require_attention,
     settings_of,
 )
 from dispersive_heads.provenance import recorded
@@ -125,4 +126,5 @@ def _sites(probe: Probe, over: str, heads: Heads | None) -> tuple[Sites, Bool[np
     asked = np.broadcast_to(attends[:, None], grid.shape).copy() if heads is None else head_mask(heads, *grid.shape)
     if not asked.any():
         raise InputError("heads is empty")
+    require_attention(probe, np.flatnonzero(asked.any(1)))
     return grid, asked
