@@ -9,6 +9,7 @@ import xarray as xr
 from dispersive_heads.density import accounts as families
 from dispersive_heads.density.distances import hellinger
 from dispersive_heads.density.fit import at_parameters, fit_account
+from dispersive_heads.density.rival_verdicts import with_verdicts
 from dispersive_heads.density.samples import as_trajectory
 from dispersive_heads.density.solver import Account
 from dispersive_heads.errors import one_of
@@ -34,6 +35,7 @@ def compare_accounts(
     An account with more `parameters` fits better for that reason alone. `carried_residual` removes that edge: it scores
     each length with the parameters fitted at the length before. `advantage[account]` is the kernel's mean residual
     less the account's, with its interval across prompts; `carried_advantage` is the same for the carried residual.
+    By that, `beats_kernel` and `loses_to_kernel` say which accounts are clearly better and clearly worse.
 
     `fitted[account, parameter, prompt, n]` holds the parameters by name, and NaN for those that an account lacks.
 
@@ -70,4 +72,4 @@ def compare_accounts(
     for prefix in ("", "carried_"):
         residual = known_mean(result[f"{prefix}residual"].values)
         result = result.assign(with_interval(f"{prefix}advantage", ("account",), mean_interval(residual[0] - residual)))
-    return result
+    return with_verdicts(result)

@@ -34,7 +34,7 @@ def as_samples(samples: Samples, truth: ArrayLike | None = None, digits: int | N
     if isinstance(samples, xr.DataArray) and set(samples.dims) <= {"prompt", "sample"}:
         samples = samples.to_dataset(name="samples")
     known = samples.attrs if isinstance(samples, xr.Dataset) else {}
-    attrs = {key: known[key] for key in ("target", "seed", "value_range") if key in known}
+    attrs = {key: known[key] for key in ("target", "seed", "value_range", "value_name") if key in known}
     return xr.Dataset(_sample_variables(samples, truth, digits), attrs=attrs)
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 from dispersive_heads.density.uncertainty import as_fit
 from dispersive_heads.errors import InputError, one_of, require_result
 from dispersive_heads.plot.grid import Marks, draw_grid, grid_height
-from dispersive_heads.plot.style import Units, colour, figure, interval, line, log_axis, pick, shades, text
+from dispersive_heads.plot.style import Units, colour, figure, head_of, interval, line, log_axis, pick, shades, text
 from dispersive_heads.provenance import IDENTITY
 
 # Of the domain, on each side of the sample.
@@ -62,14 +62,12 @@ def correlation_and_cause(correlation: xr.Dataset, slopes: xr.Dataset) -> go.Fig
         if name in correlation.attrs and name in slopes.attrs and correlation.attrs[name] != slopes.attrs[name]:
             raise InputError(f"the correlation and the slopes differ in {name}, so they are not of one model")
     panels = {"correlation": correlation, "slope": slopes}
-    titles = tuple(
-        f"{link_title(result, name)}<br><sup>{link_subtitle(result, name)}</sup>" for name, result in panels.items()
-    )
+    titles = tuple(f"{link_title(result, name)}<br>{link_subtitle(result, name)}" for name, result in panels.items())
     title = "Which heads follow the kernel, and which move it"
     fig = figure(title, titles, height=grid_height(slopes["slope"]) + 60, horizontal_spacing=0.16)
-    stands_out = {"left: told apart from the input": correlation["stands_out"]}
+    stands_out = {"told apart from the input": correlation["stands_out"]}
     draw_grid(fig, correlation["leading_correlation"], stands_out, signed=True, col=1)
-    draw_grid(fig, slopes["slope"], {"right: clear slope": slopes["significant"]}, signed=True, col=2)
+    draw_grid(fig, slopes["slope"], {"clear slope": slopes["significant"]}, signed=True, col=2)
     legend = {"yref": "container", "y": 0, "yanchor": "bottom"}
     return fig.update_layout(legend=legend, margin_t=110, margin_r=70)
 
@@ -99,7 +97,7 @@ def dose(controls: xr.Dataset) -> go.Figure:
                 doses = failing.index.get_level_values("dose")
                 line(fig, doses, failing, "not clearly better than uniform", "black", col=col, **cross)
         fig.update_yaxes(title=axis, title_standoff=4, col=col)
-    fig.update_xaxes(dtick=0.5).update_xaxes(title="dose (0 = mean-ablated, 1 = unchanged)", col=2)
+    fig.update_xaxes(dtick=0.5).update_xaxes(title="dose (0 = off, 1 = unchanged)")
     legend = {"orientation": "h", "y": -0.22, "yanchor": "top"}
     return fig.update_layout(title_subtitle_text=_dose_subtitle(controls), legend=legend, margin_t=110)
 
@@ -146,8 +144,8 @@ def impulse(controls: xr.Dataset) -> go.Figure:
 def activity(
     measured: xr.Dataset,
     fit: xr.Dataset,
-    layer: int,
-    head: int,
+    layer: int | str | tuple[int, int],
+    head: int | None = None,
     *,
     measure: str = "attention_entropy",
     role: str | None = None,
@@ -155,9 +153,11 @@ def activity(
 ) -> go.Figure:
     """One head's activity against the fitted kernel, a point per prompt. Only a trend within one n counts.
 
+    The head is given as `"10.2"`, `(10, 2)` or `10, 2`.
     The default `role` is the last token before the next number, which is the comma in the default format.
     """
     require_result(measured, "the result of head_activity", "activity")
+    layer, head = head_of(layer, head)
     role = str(measured["role"].values[-1]) if role is None else role
     one, fit = pick(measured, layer=layer, head=head, measure=measure, role=role), as_fit(fit)
     if not np.array_equal(one["samples"], fit["samples"]):

@@ -1,4 +1,4 @@
-"""Figures of trajectories: the density, the fitted kernel, and scores."""
+"""Figures of trajectories: the fitted kernel, scores and rival accounts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from scipy import stats
 
 from dispersive_heads.density import uncertainty
 from dispersive_heads.density.kernel import bespoke_kernel
-from dispersive_heads.density.samples import as_trajectory, log_spaced, with_dimension
+from dispersive_heads.density.samples import log_spaced, with_dimension
 from dispersive_heads.density.schedule import schedule as compute_schedule
 from dispersive_heads.density.scores import mean_score
 from dispersive_heads.errors import InputError, require_result
@@ -24,73 +24,22 @@ from dispersive_heads.plot.style import (
     interval,
     line,
     log_axis,
+    named,
     pick,
     shades,
     text,
 )
 from dispersive_heads.torch_state import standard_torch
 
-SLIDER_STEPS = 40
 SCORE_TITLES = {
     "hellinger": "Hellinger distance to the truth",
+    "cross_entropy": "cross-entropy to the truth (nats)",
     "kl": "KL divergence from the truth (nats)",
     "squared_error": "integrated squared error",
     "log_likelihood": "log-likelihood of the next sample (nats)",
     "geodesic_distance": "Hellinger distance to the geodesic",
     "gaussian_distance": "Hellinger distance to the Gaussians",
 }
-
-
-def density(run: xr.Dataset, fit: xr.Dataset | None = None, *, prompt: Any = None) -> go.Figure:
-    """One prompt's density, with a slider over n, beside the truth, the fitted KDE and the samples seen."""
-    run = as_trajectory(run, "the trajectory")
-    prompt = run["prompt"].values[0].item() if prompt is None else prompt
-    one, units = pick(run, prompt=prompt), Units.of(run)
-    lengths, x = log_spaced(run["n"].values, SLIDER_STEPS), units.at(run["bin"])
-    curves = {"prediction": one["pdf"].sel(n=lengths).values}
-    if fit is not None:
-        fitted = pick(as_trajectory(uncertainty.as_fit(fit), "the fit"), prompt=prompt)
-        if not np.array_equal(fitted["samples"], one["samples"]) or not np.isin(lengths, fitted["n"]).all():
-            raise InputError("the fit is not of this trajectory: its samples or lengths differ")
-        curves["fitted KDE"] = np.where(lengths[:, None] > 0, fitted["pdf"].sel(n=lengths).values, np.nan)
-    truth = one["truth"].broadcast_like(one["pdf"]).sel(n=lengths).values if "truth" in one else None
-    top = 1.25 * max(curves["prediction"][-1].max(), 0 if truth is None else truth[-1].max())
-
-    fig = figure("The density of the next number", height=480)
-    for index, (name, values) in enumerate(curves.items()):
-        line(fig, x, values[-1], name, colour(index), line_shape="linear" if index else "hvh")
-    seen = [np.unique(one["samples"].values[:n]) for n in lengths]
-    marks: dict[str, Any] = {"mode": "markers", "marker": {"symbol": "line-ns-open", "size": 12, "color": "#222"}}
-    line(fig, units.at(seen[-1]), np.full(len(seen[-1]), -0.03 * top), "samples seen", "#222", **marks)
-    if truth is not None:
-        line(fig, x, truth[-1], "truth", GREY, line_dash="dash")
-
-    def step(at: int) -> dict:
-        heights = [values[at] for values in curves.values()]
-        data = {
-            "x": [x.tolist()] * len(heights) + [units.at(seen[at]).tolist()],
-            "y": [each.round(5).tolist() for each in heights] + [[-0.03 * top] * len(seen[at])],
-        }
-        if truth is not None and "n" in one["truth"].dims:
-            data["x"].append(x.tolist())
-            data["y"].append(truth[at].round(5).tolist())
-        layout = {"yaxis.range": [-0.06 * top, max(top, 1.05 * heights[0].max())]}
-        return {"label": str(lengths[at]), "method": "update", "args": [data, layout, list(range(len(data["y"])))]}
-
-    slider = {"steps": [*map(step, range(len(lengths)))], "active": len(lengths) - 1, "pad": {"t": 45}}
-    return fig.update_layout(
-        sliders=[slider | {"currentvalue": {"prefix": "samples seen, n = "}}],
-        xaxis_title="next number" if units.name == "bins" else "next value (data units)",
-        yaxis={"title": "probability of the bin", "range": [-0.06 * top, top]},
-    )
-
-
-def _named(results: Mapping[str, xr.Dataset] | xr.Dataset, default: str) -> dict[str, Any]:
-    if isinstance(results, xr.Dataset) or not isinstance(results, Mapping):
-        return {default: results}
-    if not results:
-        raise InputError("there is nothing to plot: the mapping is empty")
-    return {text(name): result for name, result in results.items()}
 
 
 def _along_n(result: xr.Dataset) -> xr.Dataset:
@@ -122,7 +71,7 @@ def schedule(fits: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:
     Raises:
         InputError: If a result is neither, has been averaged, or has no length above 0.
     """
-    schedules = {name: _as_schedule(each) for name, each in _named(fits, "fit").items()}
+    schedules = {name: _as_schedule(each) for name, each in named(fits, "fit").items()}
     leading = next(iter(schedules.values()))
     units = Units.of(leading)
     panels = {"bandwidth": f"bandwidth ({units.name})", "width": f"width ({units.name})", "kernel_shape": "shape"}
@@ -169,13 +118,15 @@ def kernel(fit: xr.Dataset, *, prompt: Any = None) -> go.Figure:
 
 def scores(scored: Mapping[str, xr.Dataset] | xr.Dataset, measure: str | None = None) -> go.Figure:
     """One of `score`'s measures against n, for one trajectory or several by name, with 95% bands across prompts."""
-    named = {name: require_result(each, "the result of score", "pit") for name, each in _named(scored, "score").items()}
-    available = [name for name in SCORE_TITLES if all(name in each for each in named.values())]
+    results = {
+        name: require_result(each, "the result of score", "pit") for name, each in named(scored, "score").items()
+    }
+    available = [name for name in SCORE_TITLES if all(name in each for each in results.values())]
     measure = available[0] if measure is None else measure
     if measure not in available:
         raise InputError(f"measure {measure!r} is not in these scores; there are {', '.join(available)}")
     fig, anything = figure("Scores along the trajectory"), False
-    for index, (name, each) in enumerate(named.items()):
+    for index, (name, each) in enumerate(results.items()):
         values = _along_n(each)[measure].transpose("n", "prompt")
         mean, *band = mean_score(values.values)
         anything |= not np.isnan(mean).all()
@@ -189,7 +140,7 @@ def scores(scored: Mapping[str, xr.Dataset] | xr.Dataset, measure: str | None = 
 def calibration(scored: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:
     """Histograms of the probability integral transform. A hump means too wide a density; a bowl, too narrow."""
     fig, edges, fewest = figure("Calibration"), np.linspace(0, 1, 11), np.inf
-    for index, (name, each) in enumerate(_named(scored, "prediction").items()):
+    for index, (name, each) in enumerate(named(scored, "prediction").items()):
         if not {"prompt", "n"} <= set(require_result(each, "the result of score", "pit").coords):
             raise InputError(
                 "these scores have been averaged, and a mean of transforms is not uniform; pass them whole"

@@ -5,51 +5,46 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from dispersive_heads.errors import require_result
-from dispersive_heads.plot.style import GREY, colour, figure, line, log_axis, pick, text
+from dispersive_heads.plot.style import GREY, colour, figure, head_of, line, log_axis, pick, text, whiskers
 
 _QUANTITIES = {"kernel_width": "the formula's kernel width", "pseudo_count": "the formula's pseudo-count"}
 
 
-def _whiskers(result: xr.Dataset, name: str) -> dict:
-    value = result[name].values
-    return {
-        "array": result[f"{name}_high"].values - value,
-        "arrayminus": value - result[f"{name}_low"].values,
-        "thickness": 1,
-        "width": 2,
-    }
-
-
-def program(programs: xr.Dataset, name: str) -> go.Figure:
+def program(programs: xr.Dataset, name: str | tuple[int, int]) -> go.Figure:
     """One program's main tables, between the two kinds of token that carry most of its attention.
 
     Scores are before the softmax, so only their differences matter. An entry that no prompt used is 0.
     """
+    name = "{}.{}".format(*head_of(name))
     one = pick(require_result(programs, "the result of fit_programs", "written_kernel", "main_query"), program=name)
     query, key = one["main_query"].item(), one["main_key"].item()
     looks = one.sel(query=query, key=key)
     near = slice(-3, 3)
     panels = {
-        "looks: by first digit": (looks["looks_digit_offset"].sel(digit_offset=near), "key's less query's", "score"),
+        "looks: by first digit": (
+            looks["looks_digit_offset"].sel(digit_offset=near),
+            "key's digit less query's",
+            "score",
+        ),
         "looks: by the number before": (
             looks["looks_offset_before"].sel(offset_before=slice(-8, 8)),
-            "less the latest number",
-            "",
+            "that less the latest number",
+            "score",
         ),
-        "looks: by age": (looks["looks_age"].sel(age=slice(1, 29)), "samples ago", ""),
+        "looks: by age": (looks["looks_age"].sel(age=slice(1, 29)), "samples ago", "score"),
         "writes": (one["written_kernel"].dropna("offset"), "offset from the key's token", "logits"),
     }
     title = (
         f"Program for head {text(name)}: from {text(query).replace('_', ' ')} to {text(key).replace('_', ' ')}, "
         f"with a sink worth {float(one['pseudo_count']):.1f} samples"
     )
-    fig = figure(title, tuple(panels), height=330, horizontal_spacing=0.07)
+    fig = figure(title, tuple(panels), height=330, horizontal_spacing=0.08)
     for col, (values, x_title, y_title) in enumerate(panels.values(), start=1):
         writes = col == len(panels)
         # A floor on the range keeps noise from looking like a kernel.
         middle, least = float(values.max() + values.min()) / 2, 0.1 if writes else 1.0
         reach = 1.15 * max(least, float(values.max()) - middle)
-        line(fig, values[values.dims[0]], values, "", colour(int(writes)), col=col, marker_size=4, showlegend=False)
+        line(fig, values[values.dims[0]], values, name, colour(int(writes)), col=col, marker_size=4, showlegend=False)
         fig.update_xaxes(title=x_title, col=col)
         fig.update_yaxes(title=y_title, title_standoff=2, range=[middle - reach, middle + reach], col=col)
     return fig
@@ -69,7 +64,7 @@ def edits(test: xr.Dataset) -> go.Figure:
         colour(0),
         col=1,
         mode="markers",
-        error_x=_whiskers(edited, "loss_change"),
+        error_x=whiskers(edited, "loss_change"),
     )
     fig.add_vline(x=0, line={"color": GREY, "width": 1}, col=1).update_xaxes(title="change (nats)", col=1)
     for col, quantity in enumerate(_QUANTITIES, start=2):
@@ -85,13 +80,13 @@ def edits(test: xr.Dataset) -> go.Figure:
                 colour(index),
                 col=col,
                 mode="markers",
-                error_x=_whiskers(one, "factor"),
+                error_x=whiskers(one, "factor"),
             )
         factors = both["factor"].fillna(1)
         limits = [min(0.5, float(factors.min()) / 1.5), max(2, float(factors.max()) * 1.5)]
         fig.add_vline(x=1, line={"color": GREY, "width": 1}, col=col)
         fig.update_xaxes(log_axis(limits, narrow=True), range=np.log10(limits), title="factor", col=col)
-    return fig.update_yaxes(tickvals=rows, ticktext=edited["edit"].values, autorange="reversed")
+    return fig.update_yaxes(tickvals=rows, ticktext=edited["edit"].values.tolist(), autorange="reversed")
 
 
 def narrowing(traced: xr.Dataset) -> go.Figure:
@@ -104,7 +99,7 @@ def narrowing(traced: xr.Dataset) -> go.Figure:
     fig.add_bar(
         x=shown,
         y=traced["width"].values,
-        error_y=_whiskers(traced, "width"),
+        error_y=whiskers(traced, "width"),
         marker_color=colour(5),
         showlegend=False,
         row=1,
@@ -114,6 +109,6 @@ def narrowing(traced: xr.Dataset) -> go.Figure:
     labels = [f"{intervention},<br>{direction.split()[0]}" for intervention, direction in cases["case"].values]
     for name, label, shade in (("carried", "chosen sites", colour(0)), ("random_carried", "random sets", GREY)):
         fig.add_bar(
-            x=labels, y=cases[name].values, error_y=_whiskers(cases, name), name=label, marker_color=shade, row=1, col=2
+            x=labels, y=cases[name].values, error_y=whiskers(cases, name), name=label, marker_color=shade, row=1, col=2
         )
     return fig.update_yaxes(tickformat=".0%", col=2)

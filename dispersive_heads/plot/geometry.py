@@ -18,9 +18,15 @@ _TITLES = {
 }
 # Open shapes, so that a trajectory shows through an exact imitation of it.
 _META_SYMBOLS = ("circle-open", "square-open", "diamond-open", "x")
+_GUIDE_NAMES = {
+    "ignorance": "ignorance: the uniform density",
+    "truth": "truth",
+    "geodesic": "geodesic: the shortest path",
+    "gaussians": "Gaussians, from wide to narrow",
+}
 _GUIDE_STYLES: dict[str, dict[str, Any]] = {
     "ignorance": {"mode": "markers", "marker": {"color": GREY, "symbol": "square", "size": 11}},
-    "truth": {"mode": "markers", "marker": {"color": "black", "symbol": "diamond", "size": 12}},
+    "truth": {"mode": "markers", "marker": {"color": "black", "symbol": "diamond-open", "size": 18, "line_width": 2}},
     "geodesic": {"mode": "lines", "line": {"color": GREY, "dash": "dash"}},
     "gaussians": {"mode": "lines", "line": {"color": "#bbb", "width": 3}},
 }
@@ -47,6 +53,7 @@ def inpca(embedding: xr.Dataset, dimensions: int = 2) -> go.Figure:
     )
     prompts = np.zeros(len(sources)) if is_meta else leading["prompt"].values
     drawn: list[tuple] = []
+    ends: list[dict[str, Any]] = []
     for guide, source, prompt in dict.fromkeys(zip(guides, sources, prompts, strict=True)):
         points = leading.isel(point=(guides == guide) & (sources == source) & (prompts == prompt))
         first = (guide, source) not in drawn
@@ -67,16 +74,23 @@ def inpca(embedding: xr.Dataset, dimensions: int = 2) -> go.Figure:
             }
         else:
             points = points.sortby("n")
-            sizes = np.where(points["n"] == points["n"].max(), 12, 4) * shrink
+            dot = {"size": 13 * shrink, "color": colour(index), "line": {"color": "black", "width": 1.5}}
+            end = dict(zip(axes, points["position"].values[-1:].T, strict=True))
+            label = f"{text(source)} at n = {int(points['n'][-1])}"
+            ends.append(end | {"marker": dot, "name": label, "legendgroup": str(index)})
             style = {
                 "mode": "lines+markers",
                 "line": {"color": colour(index), "width": 1},
-                "marker": {"size": sizes, "line_width": 0, "opacity": 0.9},
+                "marker": {"size": 4 * shrink, "line_width": 0},
+                "opacity": 0.45,
                 "hovertext": [f"prompt {text(prompt)}, n = {n}" for n in points["n"].values],
                 "hoverinfo": "text+name",
             }
         position = dict(zip(axes, points["position"].values.T, strict=True))
-        add(**position, **style, name=text(source), legendgroup=str(index), showlegend=first)
+        name = _GUIDE_NAMES[source] if guide else text(source)
+        add(**position, **style, name=name, legendgroup=str(index), showlegend=first)
+    for end in reversed(ends):  # over every path, and the first trajectory's on top
+        add(**end, mode="markers", hovertemplate=f"{end['name']}<extra></extra>", showlegend=False)
 
     layout: dict[str, dict[str, Any]] = {}
     for axis, component in zip(axes, range(dimensions), strict=True):

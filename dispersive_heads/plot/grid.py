@@ -9,6 +9,8 @@ from plotly import colors
 
 Marks = dict[str, xr.DataArray]
 
+MOST_LAYER_TICKS, MOST_HEAD_TICKS = 12, 16
+
 _SYMBOLS = {
     "interval excludes 0": "circle",
     "significant": "circle",
@@ -17,6 +19,7 @@ _SYMBOLS = {
     "induction": "triangle-up",
     "dispersive, not settled": "circle",
     "induction, not settled": "triangle-up",
+    "clear slope": "diamond",
     "broken": "x",
     "ablated exactly": "square-open",
 }
@@ -46,8 +49,8 @@ def draw_grid(fig: go.Figure, values: xr.DataArray, marks: Marks, *, signed: boo
         colorscale=colors.diverging.RdBu_r[1:-1] if signed else colors.sequential.Reds[:-2],
         xgap=1,
         ygap=1,
-        colorbar={"thickness": 14} | ({} if col is None else {"x": right}),
-        hovertemplate="layer %{x}, head %{y}: %{z:.4g}<extra></extra>",
+        colorbar={"thickness": 12, "ypad": 0, "nticks": 6} | ({} if col is None else {"x": right}),
+        hovertemplate="head %{x}.%{y}: %{z:.4g}<extra></extra>",
         **where,
     )
     size = min(_square_size(values), 800 * (right - left) / values.sizes["layer"])
@@ -55,22 +58,25 @@ def draw_grid(fig: go.Figure, values: xr.DataArray, marks: Marks, *, signed: boo
         head, layer = np.nonzero(mask.transpose("head", "layer").values)
         symbol = _SYMBOLS.get(name, "circle")
         outlined = symbol.endswith("open")
-        marker = {"symbol": symbol, "size": size * (0.75 if outlined else 0.33), "color": "black"}
-        marker["line"] = {"width": 1.5} if outlined else {"width": 1, "color": "white"}
+        marker = {"symbol": symbol, "size": size * (0.8 if outlined else 0.42), "color": "black"}
+        marker["line"] = {"width": 1.5} if outlined else {"width": 0.5, "color": "white"}
         if name.endswith("not settled"):
             marker |= {"color": "white", "line": {"width": 1, "color": "black"}}
         at = {"x": values["layer"].values[layer], "y": values["head"].values[head]}
         fig.add_scatter(**at, mode="markers", marker=marker, name=name, hoverinfo="skip", showlegend=True, **where)
-    for update, name in ((fig.update_xaxes, "layer"), (fig.update_yaxes, "head")):
+    axes = (fig.update_xaxes, "layer", MOST_LAYER_TICKS), (fig.update_yaxes, "head", MOST_HEAD_TICKS)
+    for update, name, most in axes:
         labels = values[name].values
         update(
             title=name,
             showgrid=False,
-            dtick=int(len(labels) / (right - left if name == "layer" else 1)) // 33 + 1,
+            dtick=next((step for step in (1, 2, 5, 10) if len(labels) <= most * step), 20),
+            minor={"dtick": 1, "ticks": "outside", "ticklen": 2},
             tickangle=0,
             range=[labels.min() - 0.5, labels.max() + 0.5],
             **where,
         )
+    fig.layout.meta = {"grid": values.shape[::-1], "cell": _square_size(values), "marked_cell": size}
     fig.update_layout(
         legend={"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0}, plot_bgcolor="#ddd", margin_t=90
     )

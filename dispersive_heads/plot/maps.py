@@ -57,7 +57,7 @@ def head_map(result: xr.Dataset | xr.DataArray, variable: str | None = None, **s
     if variable == "effect":
         title = f"Ablating each head: {_effect_title(result['measure'].item())}"
     else:
-        names = {"attribution": "Share of the gain by integrated gradients (nats)"}
+        names = {"attribution": "Attribution: each head's estimated part of the gain (nats)"}
         title = names.get(variable, text(variable).replace("_", " "))
         if is_link(result, variable):
             title = link_title(result, variable)

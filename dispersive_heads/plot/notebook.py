@@ -6,6 +6,8 @@ import plotly.io
 from plotly.io.base_renderers import MimetypeRenderer
 from plotly.offline import get_plotlyjs
 
+from dispersive_heads.plot.style import NO_UPLOAD
+
 
 class _EmbeddedRenderer(MimetypeRenderer):
     """Plotly's own `notebook` renderer fetches MathJax for every figure."""
@@ -14,7 +16,7 @@ class _EmbeddedRenderer(MimetypeRenderer):
         height = figure["layout"].get("height", 500)
         return {
             "text/html": plotly.io.to_html(
-                figure, full_html=False, include_plotlyjs=False, default_height=height, validate=False
+                figure, NO_UPLOAD, full_html=False, include_plotlyjs=False, default_height=height, validate=False
             )
         }
 

@@ -71,11 +71,11 @@ def about_impulse(controls: xr.Dataset) -> str:
 
 
 def _named(result: xr.Dataset, chosen: str, value: str, style: str) -> str:
-    """The chosen heads with the largest values, as in "10.2 at -0.41 (95% interval -0.50 to -0.32)"."""
+    """The chosen heads with the largest values, as in "head 10.2 at -0.41 (95% interval -0.50 to -0.32)"."""
     heads = result[[chosen, value, f"{value}_low", f"{value}_high"]].stack(pair=("layer", "head"))
     heads = heads.isel(pair=np.flatnonzero(heads[chosen].values))
     leaders = [heads.isel(pair=index) for index in np.argsort(-abs(heads[value].values))[:MOST_NAMED]]
-    return ", ".join(f"{int(one['layer'])}.{int(one['head'])} at {stated(one, value, style)}" for one in leaders)
+    return ", ".join(f"head {int(one['layer'])}.{int(one['head'])} at {stated(one, value, style)}" for one in leaders)
 
 
 def about_correlation(found: xr.Dataset) -> str:

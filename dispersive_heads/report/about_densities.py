@@ -9,10 +9,17 @@ from dispersive_heads.stats.wording import counted, stated
 
 def about_schedule(widths: xr.Dataset) -> str:
     """What a result of `schedule` shows: the width, its power of n, whether it narrows, and the loss."""
+    return f"{about_width(widths)} {about_loss(widths)}".strip()
+
+
+def about_width(widths: xr.Dataset) -> str:
     require_result(widths, "the result of schedule", "tested", "narrows")
-    ranges = [widths.isel(range=index) for index in range(widths.sizes["range"])]
-    sentences = _widths(widths), _powers(widths, ranges), _narrowing(widths, ranges), _loss(widths, ranges)
-    return " ".join(filter(None, sentences))
+    ranges = _ranges(widths)
+    return " ".join(filter(None, [_widths(widths), _powers(widths, ranges), _narrowing(widths, ranges)]))
+
+
+def _ranges(widths: xr.Dataset) -> list[xr.Dataset]:
+    return [widths.isel(range=index) for index in range(widths.sizes["range"])]
 
 
 def _span(part: xr.Dataset) -> str:
@@ -69,11 +76,12 @@ def _narrowing(widths: xr.Dataset, ranges: list[xr.Dataset]) -> str:
     return f"The kernel narrows where the width's power differs from the null's: {'; '.join(found)}.{elsewhere}"
 
 
-def _loss(widths: xr.Dataset, ranges: list[xr.Dataset]) -> str:
+def about_loss(widths: xr.Dataset) -> str:
     if "worse_than_silverman" not in widths:
         return ""
     if np.isinf(widths["excess_loss"]).any():
         return "These densities predict worse than Silverman's KDE: they have empty bins, so their loss is infinite."
+    ranges = _ranges(widths)
     worse = [f"{_span(part)}, by {stated(part, 'excess_loss')} nats" for part in ranges if part["worse_than_silverman"]]
     return f"These densities predict worse than Silverman's KDE {'; '.join(worse)}." if worse else ""
 

@@ -3,6 +3,7 @@
 import xarray as xr
 
 from dispersive_heads.heads.summary import head_names
+from dispersive_heads.report.phrases import heads_called
 from dispersive_heads.stats.wording import counted, stated
 
 _SOURCES = {"writes": "what they write", "looks": "where they look"}
@@ -11,7 +12,7 @@ _SOURCES = {"writes": "what they write", "looks": "where they look"}
 def about_restored(restored: xr.Dataset) -> str:
     names = restored["program"].values.tolist()
     text = (
-        f"Programs that read only the tokens stand in for {counted(len(names), 'head')} ({', '.join(names)}). On "
+        f"Programs that read only the tokens stand in for {heads_called(names)}. On "
         f"{restored['restored'].prompts} new prompts they remove {stated(restored, 'restored', '.0%')} of the "
         f"{stated(restored.sel(run='mean-ablated'), 'kl')} nats of KL divergence that mean-ablating those heads causes."
     )

@@ -30,7 +30,7 @@ def about_formula(formula: xr.Dataset) -> str:
     )
     text = (
         f"{scope}, one formula of {size} is a Hellinger distance of {stated(formula, 'distance', '.3f')} from the "
-        f"model. That is {stated(formula, 'distance_ratio')} times the distance of the paper's KDE, which is fitted "
+        f"model. That is {stated(formula, 'distance_ratio')} times the distance of a KDE that is fitted "
         f"anew to every prompt and length. {terms}"
     )
     return " ".join([text, *_pseudo_count(formula), *_narrowing(formula)])

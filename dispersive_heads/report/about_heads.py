@@ -5,14 +5,30 @@ import xarray as xr
 
 from dispersive_heads.heads.ablate.loss import loss_measure
 from dispersive_heads.heads.summary import head_names
+from dispersive_heads.report.phrases import heads_called
 from dispersive_heads.stats.wording import counted, stated
 
 NAMED_LEADERS = 3
 _SITES = {"heads": "head", "mlps": "MLP", "layers": "attention layer"}
 
 
+def site_name(effects: xr.Dataset) -> str:
+    return _SITES[effects.attrs.get("over", "heads")]
+
+
+def leaders(effects: xr.Dataset, count: int) -> str:
+    """A sweep's first ranks, as in "head 10.2, by 0.110 (95% interval 0.080 to 0.140)"."""
+    loss, named = effects.sel(measure=loss_measure(effects)), []
+    for rank in range(1, min(count, int(effects["rank"].max())) + 1):
+        at = dict(zip(effects["rank"].dims, np.argwhere(effects["rank"].values == rank)[0], strict=True))
+        named.append(
+            f"{site_name(effects)} {'.'.join(map(str, at.values()))}, by {stated(loss.isel(at), 'effect', '.3f')}"
+        )
+    return "; ".join(named)
+
+
 def about_sweep(effects: xr.Dataset) -> str:
-    site, prompts = _SITES[effects.attrs.get("over", "heads")], effects.sizes["prompt"]
+    site, prompts = site_name(effects), effects.sizes["prompt"]
     ending = ""
     if broken := int(effects["broken"].sum()):
         ending = f" Left unranked, since the output breaks without them: {counted(broken, site)}."
@@ -22,16 +38,12 @@ def about_sweep(effects: xr.Dataset) -> str:
     if effects["rank"].isnull().all():
         return f"Of {tried} ablated one at a time, {prompts} prompts show none that clearly raises the loss.{ending}"
 
-    loss, leaders = effects.sel(measure=loss_measure(effects)), []
-    for rank in range(1, min(NAMED_LEADERS, int(effects["rank"].max())) + 1):
-        at = dict(zip(effects["rank"].dims, np.argwhere(effects["rank"].values == rank)[0], strict=True))
-        leaders.append(f"{site} {'.'.join(map(str, at.values()))}, by {stated(loss.isel(at), 'effect', '.3f')}")
     confirmed = ", ".join(".".join(map(str, at)) for at in np.argwhere(effects["confirmed"].values))
-    verdict = f"these remain: {confirmed}" if confirmed else "none remains, so they may be chance"
+    verdict = f"these remain: {site}s {confirmed}" if confirmed else "none remains, so they may be chance"
     return (
         f"Of {tried} ablated one at a time on {prompts} prompts, the largest rises over the clean loss whose intervals "
-        f"exclude zero are, in nats: {'; '.join(leaders)}. At a false-discovery rate of 5% over all of them, "
-        f"{verdict}.{ending}"
+        f"exclude zero are, in nats: {leaders(effects, NAMED_LEADERS)}. "
+        f"At a false-discovery rate of 5% over all of them, {verdict}.{ending}"
     )
 
 
@@ -46,14 +58,15 @@ def about_search(found: xr.Dataset) -> str:
 
 def about_kinds(found: xr.Dataset) -> str:
     dispersive, induction = (found["kind"] == kind for kind in ("dispersive", "induction"))
+    real = found["kind"] != "none"
     looks = int((dispersive & found["evidence"].str.startswith("looks")).sum())
     text = (
-        f"Of {dispersive.size} heads, {int(dispersive.sum())} are dispersive ({looks} mainly in where they look, "
+        f"Of {int(real.sum())} heads, {int(dispersive.sum())} are dispersive ({looks} mainly in where they look, "
         f"{int(dispersive.sum()) - looks} in what they write) and {int(induction.sum())} match exactly."
     )
     if "settled" not in found:
         return text
-    unsettled = int((~found["settled"]).sum())
+    unsettled = int((real & ~found["settled"]).sum())
     return f"{text} On {found['dispersion'].prompts} prompts, the intervals leave the kind of {unsettled} open."
 
 
@@ -64,7 +77,7 @@ def about_narrowing(found: xr.Dataset) -> str:
         return "Whether the heads' own kernels narrow is untested in this search."
 
     def listed(name: str) -> str:
-        return ", ".join(head_names(found[name])) or "none"
+        return heads_called(head_names(found[name]))
 
     shortest, longest = found["n"].values[[0, -1]]
     return (
@@ -72,14 +85,3 @@ def about_narrowing(found: xr.Dataset) -> str:
         f"prompts and at a false-discovery rate of 5%, {int(found['grows'].sum())} of the {count} dispersive heads' "
         f"kernels grow taller. Narrower: {listed('narrows')}. Wider: {listed('widens')}."
     )
-
-
-def about_carry_over(carried: xr.Dataset) -> str:
-    def on(task: str) -> str:
-        one = carried.sel(task=task)
-        label = f"{task} ({int(one['prompts'])} prompts)" if "prompts" in one else task
-        if not one.get("does_task", True):
-            return f"{label}: the model itself is not shown to do this task"
-        return f"{label}: keeps {stated(one, 'kept', '.0%')}, costs {stated(one, 'lost', '.0%')}"
-
-    return f"The same circuit, as shares of another task's gain. {'. '.join(map(on, carried['task'].values))}."

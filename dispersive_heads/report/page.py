@@ -1,83 +1,97 @@
 """One self-contained page, from whatever results there are."""
 
-import json
-from importlib import resources
+import base64
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
-import pandas as pd
-import plotly.graph_objects as go
-from markupsafe import Markup
+from markupsafe import Markup, escape
+from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from dispersive_heads.plot.attention_view import AttentionView
-from dispersive_heads.provenance import IDENTITY
-from dispersive_heads.report.about_controls import about_dose
-from dispersive_heads.report.about_densities import about_schedule
-from dispersive_heads.report.about_explanation import about_carriers_of_narrowing, about_dispersion, about_restored
-from dispersive_heads.report.about_formula import about_formula
-from dispersive_heads.report.about_heads import about_search, about_sweep
-from dispersive_heads.report.sections import Item, Preformatted, Results, sections
+from dispersive_heads.io.folder import Job
+from dispersive_heads.plot.reflow import reflowed
+from dispersive_heads.report import answer, rerun, sections
+from dispersive_heads.report.figure_table import figure_table
+from dispersive_heads.report.limits import limits
+from dispersive_heads.report.parts import Chart, Results
+from dispersive_heads.report.tables import csv_bytes
 
 RESULTS = (
     *("trajectory", "fit", "schedule", "inpca", "accounts"),
     *("sweep", "heads", "attention", "controls", "carry-over", "correlation", "slopes"),
     *("orders", "formula", "order", "narrowing", "programs", "restored", "dispersion"),
+    *("wiring", "depth"),
 )
+FIGURE_WIDTHS = (300, 560, 860)
+"""In pixels. A figure carries a layout for each, and the page takes the widest that fits."""
+
+_INTERVAL = re.compile(r"\(95% interval (\S+) to (\S+?)\)|\[(\S+), (\S+?)\]")
+_HEAD_NAME = r"\d+\.\d+"
+_BEFORE_HEADS = r"(?<![\w-])[Hh]eads? |\(layer\.head\): |label for "
+_HEAD_LIST = re.compile(rf"({_BEFORE_HEADS})({_HEAD_NAME}(?:(?:, | and ){_HEAD_NAME})*)")
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 
-def findings(results: Results) -> list[str]:
-    """The few paragraphs that open the report. That a model cannot do the task comes before anything else."""
-    if "heads" in results and not results["heads"]["does_task"]:
-        return [about_search(results["heads"])]
-    about = {
-        "formula": about_formula,
-        "narrowing": about_carriers_of_narrowing,
-        "heads": about_search,
-        "restored": about_restored,
-        "dispersion": about_dispersion,
-        "schedule": about_schedule,
-        "sweep": about_sweep,
-        "controls": about_dose,
+def render(results: Results, job: Job | None, source: str) -> str:
+    """The page for the folder or file `source`. `job` records the command that made the results, if any."""
+    loader = jinja2.PackageLoader(__package__, ".")
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {
+        "kind": lambda item: type(item).__name__,
+        "prose": _prose(has_cards="heads" in results),
+        "points": _points,
+        "drawing": _drawing,
+        "csv_address": _csv_address,
     }
-    return [sentence(results[name]) for name, sentence in about.items() if name in results]
-
-
-def _settings(job: dict[str, Any], results: Results) -> dict[str, str]:
-    attrs = next(iter(results.values())).attrs
-    settings = {name: attrs[name] for name in ("model", "revision", "model_class", *IDENTITY, "seed") if name in attrs}
-    settings |= job
-    if "value_range" in attrs:
-        settings["value range"] = attrs["value_range"].tolist()
-    return {name: str(value) for name, value in (settings | json.loads(attrs["versions"])).items() if value is not None}
-
-
-def _as_html(item: Item) -> Markup:
-    if isinstance(item, go.Figure):
-        return Markup(
-            item.to_html(
-                full_html=False,
-                include_plotlyjs=False,
-                config={"displaylogo": False},
-                default_height=item.layout.height,
-            )
-        )
-    if isinstance(item, Preformatted):
-        return Markup("<pre>{}</pre>").format(item.text)
-    if isinstance(item, pd.DataFrame):
-        readable = item.rename(columns=lambda name: name.replace("_", " "))
-        return Markup("<div class='table'>{}</div>").format(
-            Markup(readable.to_html(index=False, border=0, na_rep="", float_format="{:.3f}".format, escape=True))
-        )
-    return Markup(item.html) if isinstance(item, AttentionView) else Markup("<p>{}</p>").format(item)
-
-
-def render(results: Results, job: dict[str, Any]) -> str:
-    """The page. `job` holds the settings of the command that made the results."""
-    template = jinja2.Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"), autoescape=True)
-    return template.render(
-        findings=findings(results),
-        sections=[(section.title, [*map(_as_html, section.items)]) for section in sections(results)],
-        settings=_settings(job, results),
+    return pages.get_template("page.html").render(
+        question=answer.question(results),
+        findings=answer.findings(results),
+        picture=sections.first_picture(results),
+        chapters=sections.chapters(results),
+        limits=limits(results, job.settings if job else {}),
+        rerun=rerun.how_to_rerun(results, job, source),
+        settings=rerun.settings(results, job),
+        quick=bool(job and job.settings.get("quick")),
         plotly=Markup(get_plotlyjs()),
     )
+
+
+def _prose(has_cards: bool) -> Callable[[Any], Markup]:
+    """A filter that escapes text, sets its intervals in brackets, and marks the names of heads as names."""
+    link = r"<a class='head' href='#head-\g<0>'>\g<0></a>" if has_cards else r"<span class='head'>\g<0></span>"
+
+    def interval(match: re.Match) -> str:
+        return "<span class='interval'>[{}, {}]</span>".format(*filter(None, match.groups()))
+
+    def prose(text: Any) -> Markup:
+        marked = _INTERVAL.sub(interval, str(escape(text)))
+        return Markup(_HEAD_LIST.sub(lambda match: match[1] + re.sub(_HEAD_NAME, link, match[2]), marked))
+
+    return prose
+
+
+def _points(text: str) -> list[str]:
+    """Each sentence with an interval begins a point, and the sentences that comment on it stay with it."""
+    points: list[str] = []
+    for sentence in _SENTENCE_END.split(text):
+        if points and "interval" not in sentence and not _INTERVAL.search(sentence):
+            points[-1] += f" {sentence}"
+        else:
+            points.append(sentence)
+    return points
+
+
+def _drawing(chart: Chart) -> Markup:
+    """What the page's script needs to draw a figure, as JSON in which no tag can open or close."""
+    figure = chart.figure.to_dict()
+    sliders = figure["layout"].pop("sliders", [{"steps": []}])
+    layouts = [vars(reflowed(figure, width)) for width in FIGURE_WIDTHS]
+    drawing = {"data": figure["data"], "layouts": layouts, "steps": sliders[0]["steps"]}
+    return Markup(to_json_plotly(drawing).replace("<", "\\u003c"))
+
+
+def _csv_address(chart: Chart) -> str:
+    table = figure_table(chart.figure) if chart.table is None else chart.table
+    return "data:text/csv;charset=utf-8;base64," + base64.b64encode(csv_bytes(table)).decode()

@@ -91,10 +91,21 @@ def csv_tables(results: dict[str, xr.Dataset]) -> dict[str, pd.DataFrame]:
     return {name: make(results[name]) for name, make in makers.items() if name in results}
 
 
-def with_intervals_inline(table: pd.DataFrame) -> pd.DataFrame:
-    """For reading: a value and the two ends of its interval share one column."""
+def with_intervals_inline(table: pd.DataFrame, styles: dict[str, str] | None = None) -> pd.DataFrame:
+    """For reading: a value and the two ends of its interval share one column, by default with three decimals."""
     table = table.copy()
     for name in [name for name in table if f"{name}_low" in table]:
         rows = zip(table[name], table.pop(f"{name}_low"), table.pop(f"{name}_high"), strict=True)
-        table[name] = ["" if pd.isna(value) else f"{value:z.3f} [{low:z.3f}, {high:z.3f}]" for value, low, high in rows]
+        table[name] = [_with_interval(*row, "z" + (styles or {}).get(name, ".3f")) for row in rows]
     return table
+
+
+def _with_interval(value: float, low: float, high: float, style: str) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:{style}}" + (" (no interval)" if pd.isna(low) else f" [{low:{style}}, {high:{style}}]")
+
+
+def with_site_names(table: pd.DataFrame, site: str) -> pd.DataFrame:
+    """Add a column `site` of names such as "10.2", or of layers where the sites are not heads."""
+    return table.assign(**{site: [".".join(map(str, at)) for at in table.filter(HEAD).to_numpy()]})

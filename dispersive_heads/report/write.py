@@ -7,15 +7,17 @@ from pathlib import Path
 
 import xarray as xr
 
+from dispersive_heads.density import rival_verdicts
 from dispersive_heads.density.schedule import schedule
-from dispersive_heads.errors import InputError
+from dispersive_heads.errors import InputError, require_result
 from dispersive_heads.heads.ablate.leaders import with_verdicts
 from dispersive_heads.io import identity
 from dispersive_heads.io.folder import MANIFEST, Folder, Job, job_of, refuse_taken, resumable_job
 from dispersive_heads.io.ledger import LEDGER, Ledger
 from dispersive_heads.io.storage import load
-from dispersive_heads.report.page import RESULTS, findings, render
-from dispersive_heads.report.sections import Results
+from dispersive_heads.report.answer import findings
+from dispersive_heads.report.page import RESULTS, render
+from dispersive_heads.report.parts import Results
 from dispersive_heads.report.tables import csv_bytes, csv_tables
 
 PAGE = "report.html"
@@ -24,39 +26,77 @@ _UNLISTED_TABLES = ("fit", "sweep", "heads", "controls", "carry-over", "correlat
 
 
 def write_report(path: str | os.PathLike) -> list[str]:
-    """Write `report.html` and the CSV tables into a folder of results, and return the findings. Needs no model.
+    """Write a page and CSV tables from saved results, and return the findings. Needs no model.
+
+    Args:
+        path: A folder of results, or one file from `extract` or `fit`. `page_of(path)` is the page.
 
     Raises:
         InputError: Before anything is written, if a result is damaged or of another job than the rest, or if a file
             that no command wrote is in the way.
     """
-    folder = Path(path).expanduser()
-    job, ledger = job_of(folder), Ledger(folder)
-    names = _results_of(job.settings["command"] if job else None)
-    results = {name: load(folder / f"{name}.nc") for name in names if (folder / f"{name}.nc").is_file()}
-    if not results:
-        raise InputError(f"{path} holds no results; `dispersive-heads run --out DIR` makes them")
-    if [*results] == ["trajectory"] and job is None:
-        raise InputError(
-            f"{path} holds a trajectory but no fit, so there is nothing to report; `dispersive-heads fit` makes one"
-        )
-    _check_together(results, job, ledger)
-    if "fit" in results and "schedule" not in results and results["fit"]["n"].max() > 0:
-        results["schedule"] = schedule(results["fit"])
-    if "sweep" in results and "confirmed" not in results["sweep"]:  # format 1 files may lack it
-        results["sweep"] = with_verdicts(results["sweep"])
-    if others := [f"{name}.nc" for name in RESULTS if name not in names and (folder / f"{name}.nc").exists()]:
-        warnings.warn(f"the report leaves out {', '.join(others)}, which this job did not make", stacklevel=2)
+    source, page = Path(path).expanduser(), page_of(path)
+    ledger = Ledger(page.parent)
+    if source.is_file():
+        check_outside_jobs(source)
+        job, results = None, _read_file(source)
+    else:
+        job = job_of(source)
+        results = _read_folder(source, job, ledger)
+    if all(name in ("trajectory", "fit") and each["n"].max() == 0 for name, each in results.items()):
+        raise InputError(f"{path} only holds length 0, so there is nothing to report or for `dispersive-heads fit`")
+    results = _completed(results)
 
-    files = {f"{name}.csv": csv_bytes(table) for name, table in csv_tables(results).items()}
-    files[PAGE] = render(results, job.settings if job else {}).encode()
+    files = {page.name: render(results, job, os.fspath(path)).encode()}
+    if source.is_dir():
+        files |= {f"{name}.csv": csv_bytes(table) for name, table in csv_tables(results).items()}
     owned = [PAGE, *(f"{name}.csv" for name in _UNLISTED_TABLES)] if job and not job.is_identified else []
     for name in files:
         if ledger.lists(name) or name not in owned:
             ledger.refuse_foreign(name)
     for name, content in files.items():
         ledger.write(name, content)
-    return findings(results)
+    return [str(finding) for finding in findings(results)]
+
+
+def page_of(path: str | os.PathLike) -> Path:
+    """Where `write_report` puts the page: in a folder, or beside a file and named after it."""
+    source = Path(path).expanduser()
+    return source.with_name(f"{source.stem}-{PAGE}") if source.is_file() else source / PAGE
+
+
+def _read_file(file: Path) -> Results:
+    result = require_result(load(file), "a folder of results, or a file from `extract` or `fit`", "pdf", "n", "samples")
+    if "layer" in result.dims:
+        raise InputError(f"{file} is not from `extract` or `fit`; give the folder that holds it")
+    return {"fit" if "width" in result else "trajectory": result}
+
+
+def _read_folder(folder: Path, job: Job | None, ledger: Ledger) -> Results:
+    names = _results_of(job.settings["command"] if job else None)
+    results = {name: load(folder / f"{name}.nc") for name in names if (folder / f"{name}.nc").is_file()}
+    if not results:
+        raise InputError(f"{folder} holds no results; `dispersive-heads run --out DIR` makes them")
+    _check_together(results, job, ledger)
+    if others := [f"{name}.nc" for name in RESULTS if name not in names and (folder / f"{name}.nc").exists()]:
+        warnings.warn(f"the report leaves out {', '.join(others)}, which this job did not make", stacklevel=3)
+    return results
+
+
+def _completed(results: Results) -> Results:
+    """With what follows from the results without a model, and what earlier versions did not store."""
+    results, fit = dict(results), results.get("fit")
+    if fit is not None and "trajectory" not in results and "observed_pdf" in fit:
+        results["trajectory"] = fit[[name for name in ("samples", "truth") if name in fit]].assign(
+            pdf=fit["observed_pdf"]
+        )
+    if fit is not None and "schedule" not in results and fit["n"].max() > 0:
+        results["schedule"] = schedule(fit)
+    if "sweep" in results and "confirmed" not in results["sweep"]:
+        results["sweep"] = with_verdicts(results["sweep"])
+    if "accounts" in results and "beats_kernel" not in results["accounts"]:
+        results["accounts"] = rival_verdicts.with_verdicts(results["accounts"])
+    return results
 
 
 def check_room(folder: Path, command: str) -> None:

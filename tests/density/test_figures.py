@@ -54,6 +54,34 @@ def test_no_samples_seen_is_nothing_to_draw(name):
         drawn(name, RESULTS[name](RUN.sel(n=[0])))
 
 
+def test_densities_are_overlaid_at_their_shared_lengths_if_their_samples_agree():
+    counts = dh.estimators.histogram(RUN).sel(n=[2, 4, 5])
+    figure = dh.plot.density({"kernel": RUN, "counts": counts}, prompt=1)
+    assert [step.label for step in figure.layout.sliders[0].steps] == ["2", "4"]
+    for trace, run in zip(figure.data, (RUN, counts), strict=False):
+        np.testing.assert_allclose(trace.y, run.pdf.sel(prompt=1, n=4))
+    np.testing.assert_allclose(dh.plot.density(RUN, n=2).data[0].y, RUN.pdf.sel(prompt=0, n=2))
+    with pytest.raises(dh.InputError, match="different samples"):
+        dh.plot.density({"one": RUN, "other": RUN.assign(samples=RUN.samples + 1)})
+    with pytest.raises(dh.InputError, match="n 3 does not exist"):
+        dh.plot.density(RUN, n=3)
+
+
+@pytest.mark.parametrize(("heading", "unit"), [("height (cm)", "cm"), ("t [s]", "s"), ("price", "units of price")])
+def test_axes_carry_the_users_heading_and_unit(heading, unit):
+    fit = result("kernel").assign_attrs(value_range=np.array([0.0, 5.0]), value_name=heading)
+    assert dh.plot.density(fit).layout.xaxis.title.text == heading
+    assert dh.plot.kernel(fit).layout.xaxis.title.text == f"offset from a sample ({unit})"
+
+
+def test_a_rival_is_said_to_win_only_on_densities_of_its_own_kind():
+    run = dh.estimators.kde(dh.targets.gaussian(50, 6).sample(8, prompts=6), 4, lengths=[4, 6, 8])
+    plain = dh.compare_accounts(run, ["kernel_with_floor", "digit_counts"])
+    assert not plain.beats_kernel.any() and plain.loses_to_kernel.values.tolist() == [False, False, True]
+    floored = dh.compare_accounts(run.assign(pdf=0.7 * run.pdf + 0.003), "kernel_with_floor")
+    assert floored.beats_kernel.values.tolist() == [False, True]
+
+
 def test_one_account_is_drawn_and_one_component_is_refused():
     assert len(dh.plot.accounts(result("accounts").sel(account="kernel")).data) == 1
     with pytest.raises(dh.InputError, match="pass it whole"):
