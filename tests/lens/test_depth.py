@@ -6,6 +6,7 @@ import tiny
 import torch
 
 import dispersive_heads as dh
+from dispersive_heads.report import about_wiring
 
 SAMPLES = dh.targets.gaussian((25, 75), (2, 8)).sample(16, prompts=12)
 FEW = SAMPLES.isel(prompt=slice(2))
@@ -51,7 +52,12 @@ def test_it_is_a_trajectory_that_ends_in_the_models_own(tmp_path):
 def test_the_density_forms_in_the_planted_layer_and_never_in_a_random_model():
     depth = dh.layer_lens(planted.build(), SAMPLES, lengths=[8, 16])
     assert depth.formed.values.tolist() == depth.width_settled.values.tolist() == [False, True]
+    assert depth.informed.values.tolist() == [False, True]
     assert depth.mean_loss_high[1] < depth.mismatched_loss_low[1]
     random = dh.layer_lens(tiny.pair()[1], SAMPLES, lengths=[8, 16])
+    assert not random.informed.any()
     assert not random.formed.any()
     assert not random.width_settled.any()
+    assert "only after the last layer" in about_wiring.conclude_depth(depth)
+    assert "no layer is shown" in about_wiring.about_depth(random)
+    assert dh.plot.depth(depth, n=8).data[0].z.shape == (100, 2)
