@@ -1,6 +1,6 @@
 """Time path patching beside a TransformerLens loop, and the scoring of edges beside a plain backward pass.
 
-The loop is timed on a few edges and scaled up; ours does the whole job. Both rows are for GPT-2.
+The loop is timed on a few edges and scaled up; ours does the whole job. All rows are for GPT-2.
 """
 
 import argparse
@@ -12,7 +12,8 @@ from common import table
 
 import dispersive_heads as dh
 
-MODEL, LAYER, HEAD = "openai-community/gpt2", 10, 2
+MODEL = "openai-community/gpt2"
+RECEIVERS = [(10, 2), (11, 10)]
 LENGTHS = [4, 8, 16, 32]
 SAMPLES = dh.targets.gaussian((25, 75), (2, 8)).sample(32, prompts=8)
 TIMED_EDGES = [((4, 10), "k"), ((7, 2), "q"), ((0, 1), "v")]
@@ -38,7 +39,7 @@ def densities(model, logits):
     return logits[:, [2 * n for n in LENGTHS]][..., numbers].softmax(-1)
 
 
-def split_input_loop(model, donors):
+def split_input_loop(model, receiver, donors):
     """One forward per edge, with a hook on the receiver's own copy of the stream. Gives densities and seconds."""
     tokens = tokens_of(model, SAMPLES.samples.values)
     with torch.no_grad():
@@ -53,22 +54,28 @@ def split_input_loop(model, donors):
 
             def patch(stream, hook, change=change):
                 stream = stream.clone()
-                stream[:, :, HEAD] += change
+                stream[:, :, receiver[1]] += change
                 return stream
 
-            hooks = [(f"blocks.{LAYER}.hook_{name}_input", patch)]
+            hooks = [(f"blocks.{receiver[0]}.hook_{name}_input", patch)]
             timings.append(seconds(lambda hooks=hooks: densities(model, model.run_with_hooks(tokens, fwd_hooks=hooks))))
         model.set_use_split_qkv_input(False)
     return np.array([pdf.cpu().numpy() for pdf, _ in timings]), np.mean([taken for _, taken in timings])
 
 
-def path_patching(model):
-    paths, ours = seconds(lambda: dh.patch_paths(model, SAMPLES, receiver=(LAYER, HEAD), progress=False))
-    theirs, per_edge = split_input_loop(model, paths.donors.values)
+def path_patching(model, receiver):
+    paths, ours = seconds(lambda: dh.patch_paths(model, SAMPLES, receiver=receiver, progress=False))
+    theirs, per_edge = split_input_loop(model, receiver, paths.donors.values)
     same = [paths.pdf.sel(sender=f"{layer}.{head}", input=name) for (layer, head), name in TIMED_EDGES]
     edges = paths.exact.size
-    job = f"all {edges} inputs of head {LAYER}.{HEAD}, 8 prompts"
-    return job, "a loop with split q, k and v", ours, edges * per_edge, f"differs by {abs(same - theirs).max():.0e}"
+    job = f"all {edges} inputs of head {paths.receiver}, 8 prompts"
+    return (
+        job,
+        "a loop with split q, k and v",
+        ours,
+        edges * per_edge,
+        f"differs by {abs(np.array(same) - theirs).max():.0e}",
+    )
 
 
 def edge_scores(model, found):
@@ -92,7 +99,7 @@ def edge_scores(model, found):
 
 def rows(model, found):
     """For each job: its name, the alternative, our seconds, its seconds, and a check."""
-    return [path_patching(model), edge_scores(model, found)]
+    return [*(path_patching(model, receiver) for receiver in RECEIVERS), edge_scores(model, found)]
 
 
 if __name__ == "__main__":

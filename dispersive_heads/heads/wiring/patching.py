@@ -93,7 +93,8 @@ def patch_paths(
         graph = Graph(probe.adapter)
         receivers = _nodes(graph, "receiver", receiver)
         chosen_inputs, groups = _inputs(graph, receivers, inputs), _senders(graph, receivers, senders)
-        edges = np.array([Edge(group, receivers, name) for group in groups.values() for name in chosen_inputs])
+        # Input by input, since a batch that patches one input needs only one more call of the receiver's block.
+        edges = np.array([Edge(group, receivers, name) for name in chosen_inputs for group in groups.values()])
         gate = EdgeGate.along(probe, graph, edges, ablation).under(gate_for(probe, ablate))
 
         settings = {name: ablation.settings[name] for name in ("method", "roles", "seed")}
@@ -101,11 +102,12 @@ def patch_paths(
         settings |= {"senders": [[label, _names(group)] for label, group in groups.items()]}
         settings |= {"lengths": probe.tree.lengths.tolist(), "screen": screened, "ablate": settings_of(ablate)}
         job = None if folder is None else Job(folder, {"command": "patch_paths"} | settings)
-        labels: dict[str, ArrayLike] = {"sender": list(groups), "input": chosen_inputs}
-        asked = np.ones((len(groups), len(chosen_inputs)), dtype=bool)
+        labels: dict[str, ArrayLike] = {"input": chosen_inputs, "sender": list(groups)}
+        asked = np.ones((len(chosen_inputs), len(groups)), dtype=bool)
         result = effects_of_each(
             probe, gate, asked, metrics, labels=labels, screened=screened, job=job, progress=progress
         )
+    result = result.transpose("sender", "input", ...)
     return recorded(result, probe.provenance, **settings).assign_attrs(receiver=", ".join(_names(receivers)))
 
 
