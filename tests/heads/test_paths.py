@@ -7,6 +7,9 @@ import transformers
 
 import dispersive_heads as dh
 from dispersive_heads.heads.ablate import parts
+from dispersive_heads.heads.ablate.cells import run_cells
+from dispersive_heads.lens import Edge, EdgeGate, Graph, open_probe
+from dispersive_heads.task import Task
 
 SAMPLES = dh.targets.gaussian((25, 75), (2, 8)).sample(6, prompts=2)
 DONORS = np.random.default_rng(0).integers(100, size=(2, 7))
@@ -82,13 +85,10 @@ def test_a_group_is_patched_as_one():
     assert abs(paths.pdf.sel(sender="some", input="v", prompt=1, n=5) - want).max() < 1e-5
 
 
-def test_all_of_a_heads_paths_together_are_its_ablation():
+@pytest.mark.parametrize("architecture", ["qwen3", "gptj", "opt", "granite"])
+def test_all_of_a_heads_paths_together_are_its_ablation(architecture):
     """Into every later input at once, by the gate itself: q, k and v of one head then each read their own stream."""
-    from dispersive_heads.heads.ablate.cells import run_cells
-    from dispersive_heads.lens import Edge, EdgeGate, Graph, open_probe
-    from dispersive_heads.task import Task
-
-    model, ablation = tiny.pair("qwen3")[1], dh.Ablation(["0.1"], donors=DONORS)
+    model, ablation = tiny.pair(architecture, "bridge", "whole")[1], dh.Ablation(["0.1"], donors=DONORS)
     want = dh.extract(model, SAMPLES, lengths=LENGTHS, ablate=ablation).pdf.values
     with open_probe(model, Task.given(SAMPLES, lengths=LENGTHS)) as probe:
         graph = Graph(probe.adapter)
@@ -136,6 +136,25 @@ def test_resumes_from_its_parts_and_is_saved_whole(tmp_path, monkeypatch):
         patch(model, "1.1", folder=tmp_path / "job")
     dh.save(whole, tmp_path / "paths.nc")
     assert dh.load(tmp_path / "paths.nc").identical(whole)
+
+
+def test_the_callers_torch_state_changes_nothing():
+    model = tiny.pair("llama", tiny.CLASSES[0], "whole")[1]
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        inside = patch(model, "1.0", screen=2)
+    np.testing.assert_allclose(inside.estimate, patch(model, "1.0", screen=2).estimate, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::dispersive_heads.PlainPathNotice")
+def test_a_layer_without_attention_has_no_heads_to_patch_or_sweep():
+    model = tiny.pair("lfm2", "bridge", "whole")[1]
+    assert patch(model, "1.0").sender.values.tolist() == ["embed", "mlp0"]
+    swept = dh.sweep(model, SAMPLES, lengths=[2], progress=False)
+    assert swept.exact.all("head").values.tolist() == [False, True, False]
+    with pytest.raises(dh.InputError, match="layer 0 has no attention heads"):
+        patch(model, "1.0", ["0.1"])
+    with pytest.raises(dh.InputError, match="layer 2 has no softmax attention"):
+        dh.extract(model, SAMPLES, lengths=[2], ablate=dh.Ablation(["2.1"]))
 
 
 def test_the_screen_estimates_the_slope_of_the_exact_patch():

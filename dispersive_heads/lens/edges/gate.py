@@ -126,7 +126,9 @@ class _Run:
             if receiver.kind == "mlp":
                 taps += self._mlp_taps(receiver)
             elif receiver.kind == "logits":
-                taps.append((receiver.hook, lambda stream, rows, to=receiver: self._patched(stream, (to, ONLY_INPUT))))
+                taps.append(
+                    (receiver.hook, lambda stream, rows: self._patched(stream, (self._graph.logits, ONLY_INPUT)))
+                )
         # Last, so that a head that is both receiver and sender is seen as patched.
         return taps + self.recording(senders)
 
@@ -160,10 +162,11 @@ class _Run:
         return known[sender]
 
     def _patched(self, stream: Residual, port: Port) -> Residual:
-        total = stream.unflatten(0, (-1, self._count)).to(torch.promote_types(stream.dtype, torch.float32))
+        total = stream.to(torch.promote_types(stream.dtype, torch.float32))
         for sender, strength in self._ports[port]:
-            total = torch.addcmul(total, strength.to(total), self._share(sender).to(total))
-        return total.flatten(0, 1).to(stream.dtype)
+            share = self._share(sender).to(total)
+            total = torch.addcmul(total.reshape(-1, *share.shape[1:]), strength.to(total), share)
+        return total.reshape(stream.shape).to(stream.dtype)
 
     def _keep_call(self, key: str) -> Callable:
         def keep(call: Call, rows: Rows) -> None:

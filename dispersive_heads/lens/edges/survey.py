@@ -22,6 +22,7 @@ _ROUNDINGS = 8
 @dataclass(frozen=True)
 class MlpInput:
     mlp: nn.Module
+    """The MLP or, where it is no module of its own as in OPT, its first projection."""
     norm: nn.Module | None
     """Between the stream and the MLP. A parallel block may share it with attention, and OLMo-2 has none."""
     after_attention: bool
@@ -40,9 +41,9 @@ def _keeping(store: dict[str, Tensor], names: Iterable[str]) -> dict[str, Callab
 
 
 def _same(first: Any, second: Tensor) -> bool:
-    if not isinstance(first, Tensor) or first.shape != second.shape:
+    if not isinstance(first, Tensor) or first.numel() != second.numel():
         return False
-    error, size = (first.to(second) - second).float().norm(), second.float().norm()
+    error, size = (first.to(second).flatten() - second.flatten()).float().norm(), second.float().norm()
     return bool(error <= _ROUNDINGS * torch.finfo(second.dtype).eps * size)
 
 
@@ -69,8 +70,7 @@ def mlp_inputs(adapter: Adapter) -> dict[int, MlpInput]:
     watched = [
         (module, lambda call, at=layer: calls[at].append((call, call.input.clone())))
         for layer, block in blocks.items()
-        for name, module in block.named_children()
-        if name == "mlp" or name.startswith("ln")
+        for module in [*_mlp_modules(block), *(each for name, each in block.named_children() if name.startswith("ln"))]
     ]
     found = {}
     with user_hooks_suspended(adapter.modules), torch.no_grad():
@@ -78,17 +78,23 @@ def mlp_inputs(adapter: Adapter) -> dict[int, MlpInput]:
         for layer, block in blocks.items():
             entering = streams[hook_names.residual_before(layer)]
             attended = streams.get(hook_names.attention_output(layer), torch.zeros_like(entering))
-            if reading := _reading(getattr(block, "mlp", None), calls[layer], entering, attended):
+            if reading := _reading(_mlp_modules(block), calls[layer], entering, attended):
                 found[layer] = reading
     return found
 
 
-def _reading(mlp: Any, calls: list[tuple[Call, Tensor]], entering: Tensor, attended: Tensor) -> MlpInput | None:
-    modules = [call.module for call, _ in calls]
-    if mlp not in modules:
+def _mlp_modules(block: nn.Module) -> list[nn.Module]:
+    mlp = getattr(block, "mlp", None)
+    return [module for module in (mlp, getattr(mlp, "in", None)) if isinstance(module, nn.Module)]
+
+
+def _reading(
+    mlps: list[nn.Module], calls: list[tuple[Call, Tensor]], entering: Tensor, attended: Tensor
+) -> MlpInput | None:
+    at = next((at for at, (call, _) in enumerate(calls) if call.module in mlps), None)
+    if at is None:
         return None
-    at = modules.index(mlp)
-    read = calls[at][1]
+    mlp, read = calls[at][0].module, calls[at][1]
     for call, stream in reversed(calls[:at]):
         if _same(call.again(stream), read):
             return MlpInput(mlp, call.module, not _same(stream, entering))
