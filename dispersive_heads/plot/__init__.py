@@ -11,6 +11,7 @@ from dispersive_heads.plot.maps import head_map
 from dispersive_heads.plot.notebook import embed_in_notebook
 from dispersive_heads.plot.prediction import density
 from dispersive_heads.plot.printing import export
+from dispersive_heads.plot.wiring import depth, paths, wiring
 
 __all__ = [
     "accounts",
@@ -20,6 +21,7 @@ __all__ = [
     "circuit",
     "correlation_and_cause",
     "density",
+    "depth",
     "dose",
     "edits",
     "embed_in_notebook",
@@ -31,7 +33,9 @@ __all__ = [
     "inpca",
     "kernel",
     "narrowing",
+    "paths",
     "program",
     "schedule",
     "scores",
+    "wiring",
 ]

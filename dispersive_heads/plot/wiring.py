@@ -180,7 +180,11 @@ def depth(lens: xr.Dataset, *, prompt: int | None = None, n: int | None = None) 
     pdf = one["pdf"].transpose("bin", "layer").values
     fig.add_heatmap(x=layers, y=units.at(one["bin"]), z=(pdf / pdf.max(0)) ** 0.5, colorscale="Blues", row=1, col=1)
     fig.update_traces(
-        showscale=False, customdata=pdf, hovertemplate="layer %{x}, %{y}: %{customdata:.3f}<extra></extra>"
+        zmin=0,
+        zmax=1,
+        showscale=False,
+        customdata=pdf,
+        hovertemplate="layer %{x}, %{y}: %{customdata:.3f}<extra></extra>",
     )
     line(fig, layers, lens["mean_loss"], "against its own prompt", BLACK, band=interval(lens, "mean_loss"), col=2)
     if lens["mismatched_loss"].notnull().any():
@@ -197,6 +201,7 @@ def depth(lens: xr.Dataset, *, prompt: int | None = None, n: int | None = None) 
         at = lens.sel(n=length)
         band = tuple(units.step * each for each in interval(at, "mean_width"))
         line(fig, layers, units.step * at["mean_width"], f"n = {length}", shade, band=band, col=3)
-    fig.update_xaxes(title="layer")
+    subtitle = "Darker is likelier, on a square-root scale up to each layer's own peak. Bands are 95% intervals."
+    fig.update_layout(title_subtitle_text=subtitle, margin_t=105, height=455).update_xaxes(title="layer")
     fig.update_yaxes(title=units.title, col=1).update_yaxes(title="nats", col=2)
     return fig.update_yaxes(title=units.name, **log_axis(units.step * lens["mean_width"], narrow=True), col=3)
