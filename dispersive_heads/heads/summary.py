@@ -17,20 +17,30 @@ def summary(found: xr.Dataset) -> str:
             f"loss is {float(found['loss']):.2f} nats, against {float(found['uniform_loss']):.2f} for a uniform guess, "
             f"and attention lowers it by {stated(found, 'gain')}. So there is no circuit to find."
         )
-    return " ".join([_about_gain(found), _about_width(found), _about_members(found)])
+    return " ".join([_about_gain(found), _about_likeness(found), _about_members(found)])
 
 
 def _about_gain(found: xr.Dataset) -> str:
+    source, members = (
+        "attention lowers",
+        f"{int(found['circuit'].sum())} of the {int(found['attribution'].count())} heads",
+    )
+    if "circuit_mlps" in found:
+        source = "the heads and MLPs lower"
+        members += f" and {int(found['circuit_mlps'].sum())} of the {found['circuit_mlps'].size} MLPs"
     return (
-        f"On {found.judging_prompts} new prompts, attention lowers the loss by {stated(found, 'gain')} nats. A circuit "
-        f"of {int(found['circuit'].sum())} of the {found['circuit'].size} heads keeps {stated(found, 'kept', '.0%')} "
-        f"of that gain on its own, and removing it costs {stated(found, 'lost', '.0%')}. Random sets from the same "
+        f"On {found.judging_prompts} new prompts, {source} the loss by {stated(found, 'gain')} nats. A circuit of "
+        f"{members} keeps {stated(found, 'kept', '.0%')} of that gain on its own, and removing it costs "
+        f"{stated(found, 'lost', '.0%')}. On {found['random_kept'].prompts} of those prompts, random sets from the same "
         f"layers keep {stated(found, 'random_kept', '.0%')} and cost {stated(found, 'random_lost', '.0%')}."
     )
 
 
-def _about_width(found: xr.Dataset) -> str:
-    return f"The circuit alone gives a fitted kernel {stated(found, 'width_ratio')} times as wide as the model's."
+def _about_likeness(found: xr.Dataset) -> str:
+    return (
+        f"The circuit alone removes {stated(found, 'kl_removed', '.0%')} of the KL divergence from the model's own "
+        f"densities, and gives a fitted kernel {stated(found, 'width_ratio')} times as wide as the model's."
+    )
 
 
 def _about_members(found: xr.Dataset) -> str:

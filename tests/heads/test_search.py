@@ -1,12 +1,9 @@
-from types import SimpleNamespace
-
 import numpy as np
 import planted
 import pytest
 import tiny
 
 import dispersive_heads as dh
-from dispersive_heads.heads.ablate import circuit
 from dispersive_heads.heads.describe import profiles
 from dispersive_heads.stats.significance import permutation_p, permutations
 
@@ -86,7 +83,76 @@ def test_the_circuit_is_planted_heads_and_its_figures_are_those_of_real_ablation
     assert found.lost == pytest.approx((loss(heads=found.circuit) - clean) / gain, abs=1e-3)
     assert found.kept_low < found.kept < found.kept_high
     assert float(found.attribution.sum()) == pytest.approx(float(found.gain), rel=0.3)
-    assert dh.evaluate_circuit(model, found.circuit, new).kept == pytest.approx(float(found.kept), abs=1e-4)
+    again = dh.evaluate_circuit(model, found.circuit, new)
+    for name in ("kept", "kl_removed", "resampled_lost"):
+        assert again[name] == pytest.approx(float(found[name]), abs=1e-4)
+
+
+@pytest.mark.parametrize(("method", "start"), [("mean", ""), ("resample", "resampled_")])
+def test_every_measure_of_faithfulness_is_that_of_real_ablations(model, method, start):
+    new, heads = dh.targets.gaussian((25, 75), (2, 8)).sample(8, prompts=3), [planted.DISPERSIVE]
+    judged = dh.evaluate_circuit(model, heads, new)
+    clean, blind, alone, without = (
+        dh.extract(model, new, lengths=[4, 8], ablate=dh.Ablation(chosen, method, keep_only=only))
+        for chosen, only in (([], False), ([], True), (heads, True), (heads, False))
+    )
+
+    def cost(run, weights):
+        return float((weights * np.log(clean.pdf / run.pdf)).sum("bin").mean())
+
+    ratio = np.log(dh.fit_kernel(alone).width / dh.fit_kernel(clean).width)
+    expected = {
+        "gain": cost(blind, new.truth),
+        "kept": 1 - cost(alone, new.truth) / cost(blind, new.truth),
+        "lost": cost(without, new.truth) / cost(blind, new.truth),
+        "kl_removed": 1 - cost(alone, clean.pdf) / cost(blind, clean.pdf),
+        "width_ratio": float(np.exp(ratio.mean())),
+    }
+    assert {name: float(judged[start + name]) for name in expected} == pytest.approx(expected, abs=1e-3)
+    if method == "mean":
+        np.testing.assert_allclose(judged.width_ratio_by_n, np.exp(ratio.mean("prompt")), rtol=1e-3)
+
+
+def test_the_curves_run_from_the_leading_head_to_the_whole_model(model, found):
+    assert heads_where(found.mask_rank <= found.circuit.sum()) == heads_where(found.circuit)
+    new = found[["samples", "truth"]].isel(prompt=~found.selected.values)
+    two = dh.evaluate_circuit(model, np.argwhere(found.mask_rank.values <= 2), new)
+    for name in ("kept", "lost", "kl_removed"):
+        curve, steps = found[f"{name}_by_size"], np.log(found["size"])
+        assert curve.sel(size=[2, 16]).values == pytest.approx([float(two[name]), 1], abs=1e-4)
+        assert found[f"{name}_area"] == pytest.approx(np.trapezoid(curve, steps) / np.log(16))
+
+
+def test_a_circuit_can_match_the_model_and_be_chosen_under_several_seeds(model):
+    faithful = dh.find_heads(model, prompts=8, match="model", seeds=2)
+    assert faithful.kl_removed > 0.85 and faithful.match == "model"
+    assert planted.DISPERSIVE in heads_where(faithful.chosen_share == 1)
+    assert not heads_where(faithful.chosen_share > 0) & {planted.EVEN, planted.LOOKER}
+    assert faithful.chosen_share.sum() == faithful.size_by_seed.mean()
+
+
+def test_mlps_that_do_nothing_are_left_out_when_they_are_candidates(model):
+    found = dh.find_heads(model, prompts=4, mlps=True, lengths=[8])
+    assert planted.DISPERSIVE in heads_where(found.circuit) and not found.circuit_mlps.any()
+    assert "and 0 of the 2 MLPs" in found.summary
+
+
+def test_a_set_with_mlps_is_judged_with_the_other_mlps_ablated():
+    model, new = tiny.pair()[1], dh.targets.gaussian((25, 75), (2, 8)).sample(4, prompts=2)
+    judged = dh.evaluate_circuit(model, ["1.2"], new, mlps=[0])
+    runs = [None, dh.Ablation(["1.2"], keep_only=True, mlps=[1, 2]), dh.Ablation(keep_only=True, mlps=[0, 1, 2])]
+    clean, alone, blind = (dh.score(dh.extract(model, new, lengths=[4], ablate=each)).cross_entropy for each in runs)
+    nats = judged.by_prompt.sel(quantity=["gain", "kept"])
+    np.testing.assert_allclose(nats, [(blind - clean)[:, 0], (blind - alone)[:, 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"match": "loss"}, "match must be"), ({"mlps": [0]}, "True or False"), ({"seeds": 0}, "seeds must be")],
+)
+def test_bad_options_are_named(model, options, cause):
+    with pytest.raises(dh.InputError, match=cause):
+        dh.find_heads(model, **options)
 
 
 def test_random_sets_lose_nothing_beside_the_circuit_and_as_much_as_a_set_that_is_no_better(model, found):
@@ -99,7 +165,7 @@ def test_random_sets_lose_nothing_beside_the_circuit_and_as_much_as_a_set_that_i
 
 
 def test_the_summary_gives_intervals_prompts_and_the_width(found):
-    assert found.summary.count("95% interval") == 6 and "On 16 new prompts" in found.summary
+    assert found.summary.count("95% interval") == 7 and "On 16 new prompts" in found.summary
     alone, whole = (found.width.sel(run=run).mean() for run in ("circuit alone", "model"))
     assert found.width_ratio == pytest.approx(float(alone / whole), rel=0.1)
     assert f"{float(found.width_ratio):.2f} (95% interval" in found.summary
@@ -178,33 +244,3 @@ def test_a_lone_true_effect_among_many_tests_gets_a_small_enough_p():
     data[0] = template
     p = permutation_p(data, template, lambda count: template[permutations(rng, count, 30)], family=2000)
     assert p[0] < 0.05 / 2000
-
-
-@pytest.mark.parametrize("guess", [1, 7, 40, 100])
-def test_the_search_finds_the_smallest_passing_size(guess):
-    assert [circuit._smallest(lambda size, k=k: size >= k, guess, 100) for k in range(1, 101)] == list(range(1, 101))
-
-
-@pytest.mark.parametrize("overconfidence", [0, 1])
-def test_heads_that_temper_the_others_do_not_swell_the_circuit_to_the_whole_model(overconfidence):
-    attribution = np.r_[[0.3] * 4, -0.2, np.linspace(0.002, -0.002, 95)].reshape(10, 10)
-
-    def kept(sets):
-        excess = np.array([[attribution[heads].sum() - 1] for heads in sets])
-        return 1 + np.minimum(excess, -overconfidence * excess)
-
-    trial = SimpleNamespace(gain=np.ones(1), kept=kept, lost=lambda sets: 1 - kept([~heads for heads in sets]))
-    ranking, count, left = circuit.fewest_leaders(trial, attribution)
-    assert (count, left) == (4 + overconfidence, pytest.approx(1))
-    assert sorted(np.argsort(-ranking, axis=None)[:count]) == list(range(count))
-
-
-@pytest.mark.parametrize(("weakest_is_worth", "size"), [(0.01, 3), (0.2, 4)])
-def test_pruning_drops_a_head_that_the_rest_can_do_without_and_no_other(weakest_is_worth, size):
-    worth = np.array([0.5, 0.3 - weakest_is_worth / 2, 0.2 - weakest_is_worth / 2, weakest_is_worth, 0])
-
-    def kept(sets):
-        return np.array([[worth[heads].sum()] for heads in sets])
-
-    trial = SimpleNamespace(gain=np.ones(1), kept=kept, lost=kept)
-    assert circuit.prune(trial, trial, -np.arange(5.0), 4, 1.0).tolist() == [at < size for at in range(5)]

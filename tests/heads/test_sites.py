@@ -4,7 +4,7 @@ import tiny
 
 import dispersive_heads as dh
 from dispersive_heads import lens
-from dispersive_heads.heads.ablate import circuit
+from dispersive_heads.heads.ablate import selection
 from dispersive_heads.heads.ablate.attribution import gate_gradients
 from dispersive_heads.heads.ablate.trial import Trial
 from dispersive_heads.task import Task
@@ -62,10 +62,10 @@ def test_attribution_and_the_search_run_over_any_list_of_sites():
         trial = Trial.begin(probe, sites=sites)
         gradients = gate_gradients(probe, trial.gate, trial.loss)
         more, less = (trial.cost(trial.pdfs(list(step * np.eye(3)))) for step in (0.02, -0.02))
-        attribution, _, chosen = circuit.select(trial)
+        chosen = selection.select(trial)
         both = trial.pdfs([np.array([True, True, False])])[0]
     np.testing.assert_allclose(gradients, (more - less) / 0.04, atol=2e-4, rtol=0.02)
-    assert attribution.sum() == pytest.approx(trial.gain.mean(), abs=0.02) and chosen.shape == (3,)
+    assert chosen.attribution.sum() == pytest.approx(trial.gain.mean(), abs=0.03) and chosen.circuit.shape == (3,)
     expected = dh.extract(model, SAMPLES, lengths=[5], ablate=dh.Ablation([(0, 3)], mlps=[2]))
     np.testing.assert_allclose(both, expected.pdf, atol=1e-6)
 

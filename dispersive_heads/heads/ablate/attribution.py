@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.heads.ablate.loss import Loss
 from dispersive_heads.lens import Gate, Probe, layers_of
 
 INTEGRATION_POINTS = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+PerSite = Float[np.ndarray, "prompt *grid"]
 
 
 def gate_gradients(
@@ -25,18 +27,24 @@ def gate_gradients(
     At 0, the clean run, it predicts the one-site-at-a-time sweep. Over `INTEGRATION_POINTS` it is the integrated
     gradient, which shares credit among sites that cover for each other: worse for that sweep, better for circuits.
     """
-    weights, total = torch.from_numpy(loss.averaging), np.zeros((len(probe.values), *gate.sites.shape))
+    shape = (len(probe.values), *gate.sites.shape)
+    gradients = [differentiate(probe, gate, loss, np.broadcast_to(point, shape), done)[1] for point in points]
+    return np.moveaxis(np.mean(gradients, axis=0), 0, -1)
+
+
+def differentiate(
+    probe: Probe, gate: Gate, loss: Loss, strengths: PerSite, done: Callable[[int], object] = bool
+) -> tuple[Float[np.ndarray, "prompt n bin"], PerSite]:
+    """The densities with each prompt's gates at these strengths, and the gradient of its loss with respect to them."""
+    pdf, gradient = np.empty(loss.target.shape), np.empty(strengths.shape)
 
     def work(prompts: slice) -> None:
-        gradients = []
-        for point in points:
-            at_point = np.broadcast_to(point, (1, *total[prompts].shape)).astype(np.float32)
-            strengths = torch.tensor(at_point, device=probe.adapter.device, requires_grad=True)
-            with torch.enable_grad():
-                log_pdf = probe.path.run(probe.start(prompts), gate.taps(prompts, strengths)).log_pdf
-                gradients.append(torch.autograd.grad(-(weights[prompts].to(log_pdf) * log_pdf).sum(), strengths)[0])
-        total[prompts] = torch.cat(gradients).mean(0).cpu().numpy()
-        if (failed := ~np.isfinite(total[prompts]).all(0)).any():
+        own = torch.tensor(strengths[None, prompts].astype(np.float32), device=probe.adapter.device, requires_grad=True)
+        with torch.enable_grad():
+            log_pdf = probe.path.run(probe.start(prompts), gate.taps(prompts, own)).log_pdf
+            gradient[prompts] = torch.autograd.grad(loss.part(prompts).to_minimise(log_pdf), own)[0][0].cpu().numpy()
+        pdf[prompts] = log_pdf.detach().exp().cpu().numpy()
+        if (failed := ~np.isfinite(gradient[prompts]).all(0)).any():
             raise InputError(
                 f"the loss's gradient is not finite at layer {layers_of(gate.sites)[failed].max()} in "
                 f"{probe.provenance['dtype']}; check the model's hooks, or use a wider dtype"
@@ -44,10 +52,14 @@ def gate_gradients(
         done(prompts.stop - prompts.start)
 
     probe.for_batches(work, gradients=True)
-    return np.moveaxis(total, 0, -1)
+    return pdf, gradient
+
+
+def ranks(scores: Float[np.ndarray, "*grid"]) -> Int[np.ndarray, "*grid"]:
+    """0 for the highest score. NaN comes last."""
+    return np.argsort(np.argsort(-scores, axis=None, kind="stable")).reshape(scores.shape)
 
 
 def leading(scores: Float[np.ndarray, "*grid"], count: int) -> Bool[np.ndarray, "*grid"]:
     """The sites with the highest scores, never one whose score is NaN."""
-    rank = np.argsort(np.argsort(-scores, axis=None, kind="stable")).reshape(scores.shape)
-    return (rank < count) & ~np.isnan(scores)
+    return (ranks(scores) < count) & ~np.isnan(scores)

@@ -1,6 +1,7 @@
 """Prompts with their clean run and mean replacements at hand, on which sets of sites are tried by exact ablation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,29 +17,67 @@ SiteSet = Bool[np.ndarray, "*grid"]
 """Which of a trial's sites belong to a set."""
 
 
+@dataclass(frozen=True, eq=False)
 class Trial:
-    def __init__(self, probe: Probe, gate: Gate, clean: xr.Dataset, done: Callable[[int], object]) -> None:
-        self.probe, self.gate, self.clean, self.done = probe, gate, clean, done
-        self.samples, self.sites, self.shape = probe.samples, gate.sites, gate.sites.shape
-        self.loss = Loss.of(probe.samples)
-        self.clean_loss = self.loss.per_prompt(clean["pdf"].values)
+    probe: Probe
+    gate: Gate
+    clean: xr.Dataset
+    done: Callable[[int], object]
+    """Is told how many prompts each run took."""
+    match: str = "truth"
+    """What the loss is measured against: the truth, or the `model`'s own densities."""
+    method: str = "mean"
+    known_blind: Float[np.ndarray, "prompt n bin"] | None = None
 
     @classmethod
     def begin(cls, probe: Probe, done: Callable[[int], object] = bool, sites: Sites | None = None) -> "Trial":
-        """By default the sites are all heads, by layer and head. `done` is told how many prompts each run took."""
+        """By default the sites are all heads, by layer and head."""
         Loss.of(probe.samples)  # refuses a task with nothing to score, before any run
         sites = head_sites(probe.adapter.layers, probe.adapter.heads) if sites is None else sites
         return cls(probe, Gate.over(probe, sites, Ablation(seed=probe.task.seed)), read_trajectory(probe), done)
 
-    def part(self, prompts: slice) -> "Trial":
+    def part(self, prompts: slice | np.ndarray) -> "Trial":
         """On some of the prompts, with no new run."""
-        return Trial(self.probe.part(prompts), self.gate, self.clean.isel(prompt=prompts), self.done)
+        clean = self.clean.isel(prompt=prompts)
+        return replace(self, probe=self.probe.part(prompts), clean=clean, known_blind=self.blind[prompts])
+
+    def matching(self, match: str) -> "Trial":
+        return replace(self, match=match, known_blind=self.blind)
+
+    def resampling(self) -> "Trial":
+        """With one donor for each prompt in place of the donors' mean. Such a trial cannot be cut into parts."""
+        gate = Gate.over(self.probe, self.sites, Ablation(method="resample", seed=self.probe.task.seed))
+        return replace(self, gate=gate, method="resample", known_blind=None)
+
+    @property
+    def samples(self) -> xr.Dataset:
+        return self.probe.samples
+
+    @property
+    def sites(self) -> Sites:
+        return self.gate.sites
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sites.shape
+
+    @property
+    def prompts(self) -> int:
+        return len(self.probe.values)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return Loss.from_model(self.clean) if self.match == "model" else Loss.of(self.samples)
+
+    @cached_property
+    def clean_loss(self) -> Float[np.ndarray, "prompt"]:
+        return self.loss.per_prompt(self.clean["pdf"].values)
 
     def pdfs(
         self, strengths: Sequence[Float[np.ndarray, "..."]], gate: Gate | None = None
     ) -> Float[np.ndarray, "cell prompt n bin"]:
         """One run for each setting of the sites, which may have a prompt axis first. True or 1 ablates."""
-        gate, prompts = gate or self.gate, len(self.probe.values)
+        gate, prompts = gate or self.gate, self.prompts
         by_prompt = any(each.ndim > gate.sites.ndim for each in strengths)
         shape = (prompts if by_prompt else 1, *gate.sites.shape)
         cells = np.array([np.broadcast_to(each, shape) for each in strengths], dtype=float)
@@ -50,9 +89,27 @@ class Trial:
         return self.samples.assign(pdf=((dimension, "prompt", "n", "bin"), pdf))
 
     @cached_property
+    def blind(self) -> Float[np.ndarray, "prompt n bin"]:
+        """The densities with every site ablated."""
+        if self.known_blind is not None:
+            return self.known_blind
+        if self.prompts > 1 and self._blind_to_the_samples():
+            first = replace(self, probe=self.probe.part(slice(1)), clean=self.clean.isel(prompt=slice(1)))
+            return first.blind.repeat(self.prompts, axis=0)
+        return self.pdfs([np.ones(self.shape)])[0]
+
+    def _blind_to_the_samples(self) -> bool:
+        """Whether all prompts then get one density: nothing reaches a row that predicts but its own token."""
+        adapter, tree = self.probe.adapter, self.probe.tree
+        every_head = sum(site.kind == "head" for site in self.sites.flat) == adapter.layers * adapter.heads
+        only_heads_mix = len(adapter.attention_layers) == adapter.layers and not self.probe.has_user_hooks
+        predicting = tree.tokens(self.probe.values)[:, tree.readers]
+        return every_head and only_heads_mix and self.method == "mean" and bool((predicting == predicting[0]).all())
+
+    @cached_property
     def gain(self) -> Float[np.ndarray, "prompt"]:
         """The loss with every site ablated, minus the clean loss."""
-        return self.cost(self.pdfs([np.ones(self.shape)]))[0]
+        return self.cost(self.blind[None])[0]
 
     def cost(self, pdf: Float[np.ndarray, "cell prompt n bin"]) -> Float[np.ndarray, "cell prompt"]:
         return self.loss.per_prompt(pdf) - self.clean_loss
@@ -67,7 +124,7 @@ class Trial:
 
     def layer_matched(self, chosen: SiteSet) -> Bool[np.ndarray, "prompt *grid"]:
         """A random set like `chosen` for each prompt."""
-        return layer_matched(self.sites, chosen, len(self.clean_loss), self.probe.task.seed)
+        return layer_matched(self.sites, chosen, self.prompts, self.probe.task.seed)
 
 
 def layer_matched(sites: Sites, chosen: SiteSet, count: int, seed: int) -> Bool[np.ndarray, "count *grid"]:
