@@ -14,7 +14,7 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.format import Format
 from dispersive_heads.heads.explain.programs import can_have_programs
 from dispersive_heads.io.folder import Folder, claim
-from dispersive_heads.lens import Probe, open_probe, read_trajectory, rounding_noise, same_model_tolerance
+from dispersive_heads.lens import NoShares, Probe, open_probe, read_trajectory, rounding_noise, same_model_tolerance
 from dispersive_heads.report.page import RESULTS
 from dispersive_heads.report.sections import leading_heads
 from dispersive_heads.report.write import write_report
@@ -25,7 +25,7 @@ from dispersive_heads.task import USUAL_LENGTHS, Task, default_target
 OTHER_SEPARATORS = {", ": "a comma and a space", "\n": "a newline", " ": "a space", ",": "a comma"}
 OTHER_FORMATS = 2
 LONG_LENGTHS = (100, 200)
-SHOWN_HEADS = 4
+SHOWN_HEADS = 8
 SHOWN_SAMPLES = 100
 ACCOUNT_LENGTHS = 16
 # The clean run on this many samples is part of a folder's identity.
@@ -51,6 +51,8 @@ class Sizes:
     tests: int = 0
     """Of the programs, and of what carries order and narrowing."""
     orders: int = 0
+    wiring: int = 0
+    """Of the circuit's edges, and of the density after each layer."""
 
 
 FULL = Sizes(
@@ -67,6 +69,7 @@ FULL = Sizes(
     programs=48,
     tests=12,
     orders=4,
+    wiring=16,
 )
 QUICK = Sizes(samples=100, trajectory=4, sweep=4, screen=True, search=6, controls=3)
 
@@ -102,6 +105,7 @@ def run_study(
         if found["does_task"]:
             study.verify(found)
             study.explain(found)
+            study.trace(found)
         return write_report(folder.path)
 
 
@@ -244,9 +248,22 @@ class _Study:
             self.tell("Order and narrowing are not traced: in this format the separator is no token of its own.")
 
         heads = found["circuit"] & (found["kind"] == "dispersive")
-        if heads.any() and can_have_programs(tree):
+        if heads.any() and can_have_programs(tree) and "writes_undefined" not in found.attrs:
             fitted_on, tried_on = self._drawn("programs", sizes.programs), self._drawn("program tests", sizes.tests)
             programs = reuse("programs", lambda: dh.fit_programs(model, heads, fitted_on, **self._running))
             options: dict[str, Any] = {"seed": self.probe.task.seed, "memory_gb": self.memory_gb}
             reuse("restored", lambda: dh.evaluate_programs(model, programs, tried_on, orders=sizes.orders, **options))
             reuse("dispersion", lambda: dh.dispersion_test(model, programs, tried_on, **options))
+
+    def trace(self, found: xr.Dataset) -> None:
+        model, prompts, reuse = self.model, self.sizes.wiring, self.folder.reuse
+        if not prompts:
+            return
+        reuse(
+            "depth", lambda: dh.layer_lens(model, self._drawn("depth", prompts), lengths=USUAL_LENGTHS, **self._drawing)
+        )
+        options: dict[str, Any] = {"seed": self.probe.task.seed, "memory_gb": self.memory_gb}
+        try:
+            reuse("wiring", lambda: dh.trace_circuit(model, found, prompts=prompts, **options))
+        except NoShares as error:
+            self.tell(f"The circuit's edges are not traced: {error}")

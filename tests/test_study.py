@@ -33,6 +33,7 @@ FEWER = study.Sizes(
     programs=8,
     tests=4,
     orders=2,
+    wiring=4,
 )
 
 
@@ -87,7 +88,7 @@ def running(request):
 
 
 def test_every_stage_is_saved_with_its_model_and_finds_the_planted_head(folder):
-    results = {name: dh.load(folder / f"{name}.nc") for name in RESULTS if name not in ("wiring", "depth")}
+    results = {name: dh.load(folder / f"{name}.nc") for name in RESULTS}
     assert len({each.weights_checksum for name, each in results.items() if name != "inpca"}) == 1
     assert results["sweep"]["rank"].sel(layer=1, head=0) == 1
     assert results["programs"].program.values.tolist() == ["1.0"]

@@ -14,12 +14,11 @@ from dispersive_heads.heads.ablate.circuit import candidates
 from dispersive_heads.heads.ablate.loss import Loss
 from dispersive_heads.heads.ablate.overlap import remembering
 from dispersive_heads.heads.ablate.selection import REQUIREMENTS, does_task, expected_runs, select
-from dispersive_heads.heads.ablate.trial import Trial
+from dispersive_heads.heads.ablate.trial import Trial, counting_runs
 from dispersive_heads.heads.describe.kernels import HEAD, head_kernels
 from dispersive_heads.heads.describe.repeats import classical_scores, jittered_repeat
 from dispersive_heads.heads.summary import summary
 from dispersive_heads.lens import Probe, Sites, open_probe
-from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.stats.intervals import mean_interval, with_interval
 from dispersive_heads.task import Task, default_target
@@ -66,9 +65,9 @@ def find_heads(
     Returns:
         All that `head_kernels` and `evaluate_circuit` return; `circuit`, `attribution` and `mask_rank[layer, head]`;
         each share against the number of leading heads, such as `kept_by_size`, and the area under that curve, such as
-        `kept_area`; the task's `samples`, with those `selected` on; and the attribute `summary`, which states the result
-        in words. With `mlps` there is `circuit_mlps[layer]`, and with several `seeds`, `chosen_share[layer, head]`. If
-        `does_task` is False, there is no circuit and no ranking.
+        `kept_area`; the task's `samples`, with those `selected` on; and the attribute `summary`, which states the
+        result in words. With `mlps` there is `circuit_mlps[layer]`, and with several `seeds`, `chosen_share[layer,
+        head]`. If `does_task` is False, there is no circuit and no ranking.
 
     Raises:
         InputError: As `head_kernels`; with fewer than 8 prompts in all; or if a gradient is not finite.
@@ -116,6 +115,7 @@ def find_heads(
     asked = asked.assign(selected=("prompt", np.arange(count) < half))
     result = xr.merge([kernels, *scores, found, asked], join="exact", compat="equals", combine_attrs="override")
     result.attrs = task.samples.attrs | {"seed": seed, "selection_prompts": half, "judging_prompts": count - half}
+    result.attrs |= {name: kernels.attrs[name] for name in ("writes_undefined",) if name in kernels.attrs}
     settings = {"prompts": prompts, "lengths": probe.tree.lengths, "match": match, "mlps": bool(mlps), "seeds": seeds}
     result = recorded(result, probe.provenance, **settings).assign_attrs(match=match)
     return result.assign_attrs(summary=summary(result))
@@ -126,12 +126,7 @@ def _circuit(probe: Probe, half: int, again: list[Probe], match: str, mlps: bool
     sites, judged = candidates(probe, mlps), len(probe.values) - half
     runs = (1 + len(again)) * expected_runs(half, match)
     runs += faithfulness.judging_runs(judged) + faithfulness.curve_runs(judged, len(sites))
-    with progress_bar("circuit", runs, "run", progress) as bar:
-
-        def done(count: int) -> None:
-            bar.total = max(bar.total, bar.n + count)  # the number of sizes that will be tried is a guess
-            bar.update(count)
-
+    with counting_runs("circuit", runs, progress) as done:
         everything = Trial.begin(probe, done, sites)
         selecting, judging = everything.part(slice(half)), everything.part(slice(half, None))
         # With the MLPs ablated any model is lost, so whether it does the task is asked of its heads alone.

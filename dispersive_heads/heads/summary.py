@@ -1,5 +1,7 @@
 """The result of a search in words, which the result carries as its `summary`. Reads variables, and decides nothing."""
 
+import json
+
 import numpy as np
 import xarray as xr
 
@@ -17,7 +19,7 @@ def summary(found: xr.Dataset) -> str:
             f"loss is {float(found['loss']):.2f} nats, against {float(found['uniform_loss']):.2f} for a uniform guess, "
             f"and attention lowers it by {stated(found, 'gain')}. So there is no circuit to find."
         )
-    return " ".join([_about_gain(found), _about_likeness(found), _about_members(found)])
+    return " ".join([_about_gain(found), _about_likeness(found), _about_members(found), *_about_limits(found)])
 
 
 def _about_gain(found: xr.Dataset) -> str:
@@ -31,8 +33,8 @@ def _about_gain(found: xr.Dataset) -> str:
     return (
         f"On {found.judging_prompts} new prompts, {source} the loss by {stated(found, 'gain')} nats. A circuit of "
         f"{members} keeps {stated(found, 'kept', '.0%')} of that gain on its own, and removing it costs "
-        f"{stated(found, 'lost', '.0%')}. On {found['random_kept'].prompts} of those prompts, random sets from the same "
-        f"layers keep {stated(found, 'random_kept', '.0%')} and cost {stated(found, 'random_lost', '.0%')}."
+        f"{stated(found, 'lost', '.0%')}. On {found['random_kept'].prompts} of those prompts, random sets from the "
+        f"same layers keep {stated(found, 'random_kept', '.0%')} and cost {stated(found, 'random_lost', '.0%')}."
     )
 
 
@@ -55,3 +57,14 @@ def _about_members(found: xr.Dataset) -> str:
     if names := head_names(members & ~found["settled"]):
         sentences.append(f"The intervals do not settle that label for {', '.join(names)}.")
     return " ".join(sentences)
+
+
+def _about_limits(found: xr.Dataset) -> list[str]:
+    sentences = []
+    if "writes_undefined" in found.attrs:
+        sentences.append(
+            f"The kinds rest on where heads look, since what they write is undefined: {found.writes_undefined}."
+        )
+    if layers := json.loads(found.attrs.get("layers_without_attention", "[]")):
+        sentences.append(f"These layers have no softmax attention, and stay on: {', '.join(map(str, layers))}.")
+    return sentences

@@ -10,8 +10,6 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.heads.ablate.loss import Loss
 from dispersive_heads.lens import Gate, Probe, layers_of
 
-INTEGRATION_POINTS = (0.1, 0.3, 0.5, 0.7, 0.9)
-
 PerSite = Float[np.ndarray, "prompt *grid"]
 
 
@@ -24,8 +22,8 @@ def gate_gradients(
 ) -> Float[np.ndarray, "*grid prompt"]:
     """The gradient at each of `points`, which give one strength for all sites or one for each, averaged over them.
 
-    At 0, the clean run, it predicts the one-site-at-a-time sweep. Over `INTEGRATION_POINTS` it is the integrated
-    gradient, which shares credit among sites that cover for each other: worse for that sweep, better for circuits.
+    At 0, the clean run, it predicts the one-site-at-a-time sweep. Over points spread from 0 to 1 it is the
+    integrated gradient, which shares credit among sites that cover for each other.
     """
     shape = (len(probe.values), *gate.sites.shape)
     gradients = [differentiate(probe, gate, loss, np.broadcast_to(point, shape), done)[1] for point in points]

@@ -79,7 +79,7 @@ def curve_sizes(sites: int) -> Int[np.ndarray, "size"]:
 
 
 def size_curves(trial: Trial, rank: Int[np.ndarray, "*grid"]) -> xr.Dataset:
-    """Each share for the leading sites against their number, and the curve's mean height over the log of that number."""
+    """Each share against the number of leading sites, and the curve's mean height over the log of that number."""
     trial, sizes = trial.part(slice(CURVE_PROMPTS)), curve_sizes(rank.size)
     sets = [rank < size for size in sizes[:-1]]
     # All the sites are the whole model, and none is the blind one.

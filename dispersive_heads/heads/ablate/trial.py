@@ -1,6 +1,7 @@
 """Prompts with their clean run and mean replacements at hand, on which sets of sites are tried by exact ablation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +12,24 @@ from jaxtyping import Bool, Float
 from dispersive_heads.heads.ablate.cells import run_cells
 from dispersive_heads.heads.ablate.loss import Loss
 from dispersive_heads.lens import Ablation, Gate, Probe, Sites, head_sites, read_trajectory
+from dispersive_heads.progress import progress_bar
 from dispersive_heads.stats.streams import stream
 
 SiteSet = Bool[np.ndarray, "*grid"]
 """Which of a trial's sites belong to a set."""
+
+
+@contextmanager
+def counting_runs(label: str, expected: int, progress: bool) -> Iterator[Callable[[int], None]]:
+    """A trial's `done`, which moves a bar. A search cannot know its runs beforehand, so the total gives way."""
+    with progress_bar(label, expected, "run", progress) as bar:
+
+        def done(count: int) -> None:
+            bar.total = max(bar.total, bar.n + count)
+            bar.update(count)
+
+        yield done
+        bar.total = bar.n
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,17 +9,18 @@ import xarray as xr
 from dispersive_heads.errors import InputError, require_result, whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.heads.ablate.attribution import leading
-from dispersive_heads.heads.ablate.trial import Trial
+from dispersive_heads.heads.ablate.trial import Trial, counting_runs
 from dispersive_heads.heads.verify.dose import dose_response
 from dispersive_heads.heads.verify.impulse import impulse_response
 from dispersive_heads.heads.verify.single_heads import single_heads
 from dispersive_heads.heads.verify.verdict import DISPERSIVE
 from dispersive_heads.lens import open_probe, read_trajectory, require_same_model
-from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.task import Task, chosen_format
 
 MOST_HEADS = 24
+# About how often each prompt is run for the doses, their control and the impulse response.
+USUAL_RUNS = 45
 
 
 def kernel_controls(
@@ -76,8 +77,8 @@ def kernel_controls(
     dispersive, tried = kind == "dispersive", leading(np.where(circuit, np.nan_to_num(attribution), np.nan), MOST_HEADS)
     with open_probe(model, task, memory_gb=memory_gb) as probe:
         require_same_model(found, probe)
-        with progress_bar("controls", None, "run", progress) as bar:
-            trial, other = Trial.begin(probe, bar.update), probe.for_task(other_prompts)
+        with counting_runs("controls", len(task.values) * (USUAL_RUNS + 3 * int(tried.sum())), progress) as done:
+            trial, other = Trial.begin(probe, done), probe.for_task(other_prompts)
             groups = {
                 DISPERSIVE: dispersive,
                 "dispersive in circuit": dispersive & circuit,
@@ -85,8 +86,8 @@ def kernel_controls(
                 "random": trial.layer_matched(dispersive),
                 "rest of circuit": circuit & ~dispersive,
             }
-            matching = Trial(other, trial.gate, read_trajectory(other), bar.update)
-            doses = dose_response(trial, matching, groups, attribution)
+            matching = Trial(other, trial.gate, read_trajectory(other), done)
+            doses = dose_response(trial, matching, groups, np.nan_to_num(attribution))
             parts = [doses, impulse_response(trial, dispersive, float(doses["verdict_dose"]))]
             if tried.any():
                 parts.append(single_heads(trial, tried))

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from dispersive_heads.density.fit import fit_kernel
 from dispersive_heads.heads.ablate.effects import on_grid
 from dispersive_heads.heads.ablate.trial import SiteSet, Trial
-from dispersive_heads.lens import Ablation, DirectPaths, Gate, decompose, log_density, read_trajectory
+from dispersive_heads.lens import Ablation, DirectPaths, Gate, NoShares, decompose, log_density, read_trajectory
 from dispersive_heads.stats.intervals import known_mean, mean_interval, ratio_interval, with_interval
 
 SHIFT_SHARE = 0.15
@@ -57,22 +57,35 @@ def _location_or_spread(trial: Trial, singles: Bool[np.ndarray, "cell layer head
 
 
 def _direct_or_indirect(trial: Trial, singles: Bool[np.ndarray, "cell layer head"]) -> dict[str, tuple]:
-    probe, (_, layer, head) = trial.probe, np.nonzero(singles)
     total = trial.pdfs([*singles])
-    direct, paths, readers = np.empty_like(total), DirectPaths(probe), probe.tree.readers.ravel()
+    try:
+        direct = _with_direct_path_ablated(trial, singles)
+    except NoShares:  # the model has no direct path, so only the total is known
+        direct = None
+    clean_width = _widths(trial, trial.clean["pdf"].values[None])
+    variables: dict[str, tuple] = {}
+    for name, measure in (("effect", trial.cost), ("width_effect", lambda pdf: _widths(trial, pdf) - clean_width)):
+        whole = measure(total)
+        straight = np.full_like(whole, np.nan) if direct is None else measure(direct)
+        for part, values in (("total", whole), ("direct", straight), ("indirect", whole - straight)):
+            variables |= with_interval(f"{part}_{name}", ("cell",), mean_interval(values))
+    return variables
+
+
+def _with_direct_path_ablated(
+    trial: Trial, singles: Bool[np.ndarray, "cell layer head"]
+) -> Float[np.ndarray, "cell prompt n bin"]:
+    probe, (_, layer, head) = trial.probe, np.nonzero(singles)
+    paths, readers = DirectPaths(probe), torch.as_tensor(probe.tree.readers.ravel())
+    direct = np.empty((len(singles), *trial.clean["pdf"].shape))
 
     def work(prompts: slice) -> None:
-        means = [trial.gate.replacement.at(site.hook, prompts) for site in trial.sites[:, 0]]
-        terms = decompose(probe, paths, prompts, lambda at: means[at](torch.as_tensor(readers)))
+        hooks = {at: trial.sites[at, 0].hook for at in probe.adapter.attention_layers}
+        means = {at: trial.gate.replacement.at(hook, prompts) for at, hook in hooks.items()}
+        terms = decompose(probe, paths, prompts, lambda at: means[at](readers))
         assert terms.ablated is not None
         logits = terms.logits + terms.ablated[layer, head] - terms.heads[layer, head]
         direct[:, prompts] = log_density(probe.tree.trie, logits).exp().cpu()
 
     probe.for_batches(work)
-    clean_width = _widths(trial, trial.clean["pdf"].values[None])
-    variables: dict[str, tuple] = {}
-    for name, measure in (("effect", trial.cost), ("width_effect", lambda pdf: _widths(trial, pdf) - clean_width)):
-        whole, straight = measure(total), measure(direct)
-        for part, values in (("total", whole), ("direct", straight), ("indirect", whole - straight)):
-            variables |= with_interval(f"{part}_{name}", ("cell",), mean_interval(values))
-    return variables
+    return direct

@@ -16,8 +16,8 @@ from jaxtyping import Float
 from dispersive_heads.errors import require_result, whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.heads.ablate.attribution import gate_gradients
-from dispersive_heads.heads.ablate.circuit import LEAST_GAIN
 from dispersive_heads.heads.ablate.each import effects_of_each
+from dispersive_heads.heads.ablate.selection import LEAST_GAIN
 from dispersive_heads.heads.ablate.trial import Trial
 from dispersive_heads.heads.wiring.choosing import EdgeSet, Scores, Wiring
 from dispersive_heads.lens import (
