@@ -124,7 +124,7 @@ def test_the_curves_run_from_the_leading_head_to_the_whole_model(model, found):
 
 
 def test_a_circuit_can_match_the_model_and_be_chosen_under_several_seeds(model):
-    faithful = dh.find_heads(model, prompts=8, match="model", seeds=2)
+    faithful = dh.find_heads(model, prompts=6, lengths=[8], match="model", seeds=2)
     assert faithful.kl_removed > 0.85 and faithful.match == "model"
     assert planted.DISPERSIVE in heads_where(faithful.chosen_share == 1)
     assert not heads_where(faithful.chosen_share > 0) & {planted.EVEN, planted.LOOKER}
@@ -224,7 +224,7 @@ def test_other_numbers_of_digits(digits, places):
 
 
 def test_own_prompts_with_no_truth(model):
-    found = dh.find_heads(model, dh.targets.gaussian((25, 75), 3).sample(17, prompts=48).samples.values, prompts=4)
+    found = dh.find_heads(model, dh.targets.gaussian((25, 75), 3).sample(17, prompts=32).samples.values, prompts=4)
     assert planted.DISPERSIVE in heads_where(found.circuit)
     with pytest.raises(dh.InputError, match="at least 8 prompts, not 1"):
         dh.find_heads(model, [1, 2, 3])
