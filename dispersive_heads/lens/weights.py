@@ -37,10 +37,10 @@ def averages_values(pattern: Float[Tensor, "batch head query key"], values: PerH
 class OutputNorms:
     """The lengths of what heads add to the residual stream. Where it is no sum, of what they give to the next norm."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, paths: DirectPaths | None = None) -> None:
         self._heads = adapter.heads
         try:
-            self._shares = Shares(adapter).attention
+            self._shares = Shares(adapter).attention if paths is None else paths.shares
         except NoShares:
             projections = {layer: adapter.output_projection(layer) for layer in adapter.attention_layers}
             self._shares = {at: AttentionShare(each, Norm(None, each.bias, 0)) for at, each in projections.items()}

@@ -85,7 +85,7 @@ class _Meter:
     def __init__(self, probe: Probe, lengths: Int[np.ndarray, "n"]) -> None:
         tree, self._tree, self._device = probe.tree, probe.tree, probe.adapter.device
         self.paths, self.undefined = paths_or_reason(probe)
-        self._norms, on_device = OutputNorms(probe.adapter), partial(torch.tensor, device=self._device)
+        self._norms, on_device = OutputNorms(probe.adapter, self.paths), partial(torch.tensor, device=self._device)
         self._rows = {token: on_device(tree.token_rows(token)[lengths - 1]) for token in range(tree.spelling.period)}
         self._earlier = on_device(np.arange(tree.samples) < lengths[:, None] - 1)
         self._values = on_device(probe.values).float()
