@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.direct import RowStore
-from dispersive_heads.lens.gate import Gate
+from dispersive_heads.lens.gate import Gate, headless_hooks
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.replacements import AtRows, DonorSamples
 from dispersive_heads.lens.sites import Sites
@@ -26,7 +26,8 @@ class AtReaders:
         self.probe, self.sites, (readers,) = probe, sites, probe.tree.readers
         self.pdf = np.empty((len(probe.values), 1, probe.task.bins))
         self.outputs: dict[str, Float[Tensor, "prompt node ..."]] = {}
-        hooks = dict.fromkeys(site.hook for site in sites.flat)
+        absent = headless_hooks(probe)
+        hooks = dict.fromkeys(site.hook for site in sites.flat if site.hook not in absent)
 
         def work(prompts: slice) -> None:
             store = RowStore(readers, probe.tree.size)
@@ -43,7 +44,8 @@ class AtReaders:
         """A gate that puts these outputs into another probe, prompt for prompt."""
         (readers,) = probe.tree.readers
         node = torch.full((probe.tree.size,), -1).index_put_((torch.tensor(readers),), torch.arange(len(readers)))
-        return Gate(self.sites, _FromReaders(self.outputs, node), probe.adapter.heads, acts_at=node >= 0)
+        replacement = _FromReaders(self.outputs, node)
+        return Gate(self.sites, replacement, probe.adapter.heads, acts_at=node >= 0, absent=headless_hooks(probe))
 
 
 class _FromReaders:

@@ -151,6 +151,7 @@ def open_probe(model: Any, task: Task, *, memory_gb: float | None = None, taps: 
     names = [getattr(each, "name", None) or "" for each in wanted]
     budget.trees(adapter, tree, patterns=any(name.endswith(("hook_pattern", "hook_attn_scores")) for name in names))
     with standard_torch(), frozen(adapter.modules), freed_memory_kept():
+        _ = adapter.logit_scale_and_cap  # takes a forward, so not left until a hook asks for it
         refuse_silent_hooks(adapter, tree, hooked)
         chosen = {tree.samples: choose_path(adapter, tree, wanted)}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dispersive_heads.errors import InputError, finite_number
 from dispersive_heads.lens.ablation import Heads, head_mask, head_pairs
-from dispersive_heads.lens.gate import Gate
+from dispersive_heads.lens.gate import Gate, headless_hooks, require_attention
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.replacements import AtRows, Zero
 from dispersive_heads.lens.sites import Site
@@ -51,10 +51,13 @@ class SinkGate(Gate):
     def of(cls, probe: Probe, edit: SinkEdit) -> "SinkGate":
         if not len(probe.tree.sinks):
             raise InputError("this prompt has no BOS, so there is no sink to edit")
-        chosen = np.argwhere(head_mask(edit.heads, probe.adapter.layers, probe.adapter.heads)).tolist()
+        mask = head_mask(edit.heads, probe.adapter.layers, probe.adapter.heads)
+        if not mask.all():  # the whole grid means every head that there is
+            require_attention(probe, np.flatnonzero(mask.any(1)).tolist())
+        chosen = np.argwhere(mask).tolist()
         sites = np.array([Site("sink", layer, head) for layer, head in chosen], dtype=object)
         is_sink = torch.tensor(np.isin(np.arange(probe.tree.size), probe.tree.sinks))
-        return cls(sites, Zero(), probe.adapter.heads, is_sink, edit.shift)
+        return cls(sites, Zero(), probe.adapter.heads, is_sink, edit.shift, absent=headless_hooks(probe))
 
     def _function(self, strength: Float[Tensor, "#cell #prompt head"], replacement: AtRows, prompts: int) -> Callable:
         def shift(scores: Float[Tensor, "batch head query key"], rows: Int[Tensor, "row"]) -> Tensor:

@@ -96,13 +96,18 @@ def _handed_over(adapter: Adapter, tokens: Int[Tensor, "token"], record: Callabl
 def _at_hook_points(adapter: Adapter, tokens: Int[Tensor, "token"], record: Callable) -> Float[Tensor, "token d_model"]:
     """For a model such as BLOOM. Each token is a prompt, and the scale is what gives it its own score."""
     seen: dict[str, Tensor] = {}
-    names = [name for name in adapter.hook_points if name.endswith(hook_names.OF_HEADS)]
-    hooks = [(name, lambda x, hook, name=name: seen.update({name: x})) for name in names]
-    hooks += [
-        (hook_names.residual_before(layer), lambda x, hook: seen.setdefault("embedded", x).to(x.device))
-        for layer in range(adapter.layers)
-    ]
-    with attached((adapter.hook_point(name), hook) for name, hook in hooks):
+
+    def keep(name: str, value: Tensor, hook: Any) -> None:
+        seen[name] = value
+
+    def embedded_again(stream: Tensor, hook: Any) -> Tensor:
+        return seen.setdefault("embedded", stream).to(stream.device)
+
+    points = adapter.hook_points
+    with (
+        attached((points[name], partial(keep, name)) for name in points if name.endswith(hook_names.OF_HEADS)),
+        attached((points[hook_names.residual_before(layer)], embedded_again) for layer in range(adapter.layers)),
+    ):
         adapter.plain_logits(tokens[:, None])
     for layer in adapter.attention_layers:
         q, k, v = (seen[f"blocks.{layer}.attn.hook_{name}"].transpose(0, 1) for name in "qkv")

@@ -93,6 +93,32 @@ def test_a_bridge_that_the_user_built_is_run_by_its_checkpoints_attention():
         torch.testing.assert_close(model(tokens), reference(tokens).logits, atol=1e-5, rtol=0)
 
 
+def test_a_logit_scale_that_is_edited_between_runs_is_read_again():
+    reference = tiny.checkpoint("cohere")
+    model = tiny.wrap(reference, "bridge")
+    dh.extract(model, NUMBERS, lengths=[7])
+    reference.logit_scale = model.original_model.logit_scale = 1.0
+    np.testing.assert_allclose(dh.extract(model, NUMBERS, lengths=[7]).pdf, plain_pdf(reference, [7]), rtol=2e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss", "olmo2", "olmo3"])
+def test_half_precision_takes_the_fast_path_and_has_direct_paths(architecture):
+    """TransformerLens 3's own forward fails on OLMo in half precision."""
+    reference = bridged(architecture)[0]
+    with warnings.catch_warnings(action="ignore"):
+        model = dh.load_model(reference, tokenizer=tiny.tokenizer(), dtype="bfloat16")
+    with warnings.catch_warnings(action="error", category=PlainPathNotice):
+        np.testing.assert_allclose(dh.extract(model, NUMBERS, lengths=[7]).pdf, plain_pdf(reference, [7]), atol=0.01)
+    assert dh.direct_effects(model, NUMBERS, lengths=[7]).direct.notnull().all()
+
+
+def test_heads_that_the_bridge_does_not_tell_apart_are_refused():
+    model = tiny.wrap(tiny.checkpoint(), "bridge")
+    model.blocks[1].attn.o.hook_in.hook_conversion = None  # as for DeepSeek's latent attention
+    with pytest.raises(dh.InputError, match="does not split"):
+        dh.extract(model, NUMBERS, ablate=dh.Ablation([(1, 0)], "zero"))
+
+
 @pytest.mark.parametrize("architecture", ["gemma3_text", "olmo2", "qwen3", "gpt_oss", "phi3", "falcon/40b"])
 def test_hooks_see_what_they_see_in_the_bridges_own_forward(architecture):
     _, model = bridged(architecture)
@@ -164,7 +190,9 @@ def test_layers_without_attention_are_left_out_and_named(tmp_path):
         assert json.loads(result.layers_without_attention) == [0, 2]
         assert result[name].dropna("layer", how="all").layer.values.tolist() == [1]
     with pytest.raises(dh.InputError, match=r"layer 0 has no softmax attention; those with heads are \[1\]"):
-        dh.extract(model, NUMBERS, ablate=dh.Ablation([(0, 1)], "zero"))
+        dh.extract(model, NUMBERS, ablate=dh.SinkEdit([(0, 1)], 1.0))
+    order = dh.trace_order(model, length=2, count=2, prompts=2)
+    assert json.loads(order.layers_without_attention) == [0, 2]
 
 
 class LowRankAdapted(torch.nn.Module):
@@ -212,6 +240,16 @@ def test_rotary_angles_that_change_with_the_length_take_the_plain_path_only_past
     with pytest.warns(PlainPathNotice, match="rotary"):
         run = dh.extract(model, NUMBERS, lengths=[2, 7])
     np.testing.assert_allclose(run.pdf, plain_pdf(reference, [2, 7]), rtol=2e-4)
+
+
+def test_programs_are_shown_beside_their_heads():
+    model = tiny.pair()[1]
+    programs = dh.fit_programs(model, ["1.0"], dh.targets.gaussian().sample(10, prompts=10, seed=1))
+    level = programs.assign({name: 0 * programs[name] for name in programs if name.startswith("looks_")})
+    shown = dh.attention(model, NUMBERS, ["2.1", "1.0"], ablate=level).program_pattern.values
+    visible = np.tri(len(shown[0]))
+    np.testing.assert_allclose(shown[1], visible / visible.sum(1, keepdims=True), atol=1e-6)
+    assert np.isnan(shown[0]).all()
 
 
 def test_kernels_are_the_same_in_one_pass_and_in_two(monkeypatch):

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from dispersive_heads.errors import InputError
+from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.engine.attention import TreeAttention
 from dispersive_heads.lens.engine.hooks import Call, attached, intercepted, is_hooked, replaced, user_hooked
 from dispersive_heads.lens.engine.products import fast_products
@@ -125,13 +126,16 @@ class FastPath:
     def _after_last_attention(self) -> set[nn.Module]:
         model, last = self._adapter.model, self._adapter.model.blocks[-1]
         ends = [last, model.unembed, getattr(model, "ln_final", model.unembed)]
-        return {module for end in ends for module in end.modules()} - set(getattr(last, "attn", last).modules())
+        entry = self._adapter.hook_points.get(hook_names.residual_before(self._adapter.layers - 1))
+        before = {last, entry, *getattr(last, "attn", last).modules()}
+        return {module for end in ends for module in end.modules()} - before
 
     @contextmanager
     def _last_mlp_at_readers(self) -> Iterator[None]:
         """No density depends on what the last MLP gives the other rows, so they are skipped unless a hook sees them."""
-        mlp = getattr(self._adapter.model.blocks[-1], "mlp", None)
-        if mlp is None or not self._adapter.is_tested or user_hooked(self._after_last_attention):
+        last = self._adapter.model.blocks[-1]
+        mlp, is_watched = getattr(last, "mlp", None), last._forward_hooks or user_hooked(self._after_last_attention)
+        if mlp is None or not self._adapter.is_tested or is_watched:
             yield
             return
         readers = self._tree.readers.ravel()

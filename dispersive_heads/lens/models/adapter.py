@@ -77,7 +77,11 @@ class Adapter(ABC):
     def settings(self) -> tuple:
         """Whatever can change the route through the model after it was built."""
         flags = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in", "layer_norm_folding")
-        return (self.dtype, *(getattr(self.cfg, flag, None) for flag in flags))
+        return (
+            self.dtype,
+            getattr(self.model, "compatibility_mode", False),
+            *(getattr(self.cfg, flag, None) for flag in flags),
+        )
 
     def remembered(self, what: Any, find: Callable[[], Any]) -> Any:
         """Something about the model that takes a run to find, found once for each of its settings."""

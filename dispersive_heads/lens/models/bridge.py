@@ -61,22 +61,27 @@ class BridgeAdapter(Adapter):
         rope = getattr(self._config, "rope_parameters", None) or {}
         return rope.get("rope_type") == "longrope" and tokens > rope["original_max_position_embeddings"]
 
+    def _mended(self) -> list[int]:
+        return self.remembered("layers to mend", lambda: layers_to_mend(self.model))
+
     def plain_logits(self, tokens: Int[Tensor, "batch position"]) -> Float[Tensor, "batch position vocabulary"]:
-        mended = self.remembered("layers to mend", lambda: layers_to_mend(self.model))
-        with replaced("forward", stand_ins(self.model, mended)):
+        with replaced("forward", stand_ins(self.model, self._mended())):
             return self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
 
-    @property
+    @cached_property
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
-        return self.remembered("logit scale and cap", self._read_logit_scale_and_cap)
-
-    def _read_logit_scale_and_cap(self) -> tuple[float, float | None]:
-        def trial_logits(module: nn.Module, args: tuple, logits: Tensor) -> Tensor:
-            forced = torch.zeros_like(logits, dtype=torch.float32)
-            forced[..., 0], forced[..., 1] = TINY_LOGIT, HUGE_LOGIT
-            return forced
-
-        with user_hooks_suspended(self.modules), self.model.unembed.register_forward_hook(trial_logits):
+        """Read on every use, since they can be edited. So only the first block runs, and the others repeat it."""
+        self._mended()  # found by a whole forward
+        first, *others = self.model.blocks
+        outputs: list[Any] = []
+        forced = torch.zeros(1, 1, self.cfg.d_vocab, dtype=torch.float32, device=self.device)
+        forced[..., 0], forced[..., 1] = TINY_LOGIT, HUGE_LOGIT
+        stubs = [(block, lambda *_, **__: outputs[0]) for block in others]
+        with (
+            user_hooks_suspended(self.modules),
+            first.register_forward_hook(lambda module, args, output: outputs.append(output)),
+            replaced("_call_impl", [*stubs, (self.model.unembed, lambda *_, **__: forced)]),
+        ):
             tiny, huge = self.plain_logits(torch.zeros(1, 1, dtype=torch.long, device=self.device))[0, 0, :2].tolist()
         scale = tiny / TINY_LOGIT
         return scale, None if math.isclose(huge, scale * HUGE_LOGIT, rel_tol=0.01) else huge
@@ -110,7 +115,9 @@ class BridgeAdapter(Adapter):
         ):
             options = {"attention_mask": torch.ones_like(tokens), "position_ids": positions[None], "use_cache": False}
             self.model.original_model.forward(input_ids=tokens, **options)
-        return calls[0].input, {"calls": [Call(call.module, *call.with_input(None)) for call in calls]}
+        # Without the stream, which would otherwise be held for as long as they are.
+        nothing = torch.empty(0)
+        return calls[0].input, {"calls": [Call(call.module, *call.with_input(nothing)) for call in calls]}
 
     def block(self, layer: int, residual: Residual, arguments: dict[str, Any]) -> Residual:
         args, kwargs = arguments["calls"][layer].with_input(residual)

@@ -1,7 +1,6 @@
 """Where TransformerLens's copy of a checkpoint's attention is wrong, or hides the scores, use the checkpoint's own."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 
 from dispersive_heads.lens.engine.agreement import agree
 from dispersive_heads.lens.engine.attention import ordinary_attention
-from dispersive_heads.lens.engine.hooks import frozen, user_hooks_suspended
+from dispersive_heads.lens.engine.hooks import frozen, replaced, user_hooks_suspended
 from dispersive_heads.lens.models.families import family_of
 from dispersive_heads.lens.models.takeover import can_take_over, is_fused, own_forward
 
@@ -49,7 +48,7 @@ def delegates(bridge: Any, layer: int) -> bool:
     return type(attn).forward.__qualname__ == "AttentionBridge.forward" and "forward" not in vars(attn)
 
 
-def stand_ins(bridge: Any, layers: list[int]) -> list[tuple[nn.Module, Callable]]:
+def stand_ins(bridge: Any, layers: list[int]) -> list[tuple[Any, Callable]]:
     """Each layer's `attn`, and a forward for ordinary prompts that runs the checkpoint's own module."""
     family, attns = family_of(type(bridge.original_model).__name__), [bridge.blocks[layer].attn for layer in layers]
     return [(attn, partial(own_forward, attn, family, ordinary_attention)) for attn in attns]
@@ -63,22 +62,36 @@ def layers_to_mend(bridge: Any) -> list[int]:
     layers = [layer for layer, attn in attns.items() if can_take_over(attn, family) and not is_fused(attn)]
     if family.tested or not layers:
         return []
-    calls: dict[nn.Module, tuple] = {}
+    mended, hiding = [], [layer for layer in layers if delegates(bridge, layer)]
 
-    def keep(attn: nn.Module, args: tuple, kwargs: dict, output: tuple) -> None:
-        calls[attn] = args, kwargs, output[0]
+    def compare(layer: int, copied: Callable, stand_in: Callable, *args: Any, **kwargs: Any) -> tuple:
+        right, theirs, ours = (
+            _tried(each, args, kwargs) for each in (attns[layer].original_component, copied, stand_in)
+        )
+        if _same(ours, right) and (layer in hiding or not _same(theirs, right)):
+            mended.append(layer)
+        return right or copied(*args, **kwargs)
 
+    comparing = [
+        (attn, partial(compare, layer, attn.forward, stand_in))
+        for layer, (attn, stand_in) in zip(layers, stand_ins(bridge, layers), strict=True)
+    ]
     modules, weights = [*bridge.modules(), *bridge.original_model.modules()], bridge.embed.W_E
-    with user_hooks_suspended(modules), frozen(modules), torch.no_grad():
-        with ExitStack() as stack:
-            for layer in layers:
-                stack.enter_context(attns[layer].register_forward_hook(keep, with_kwargs=True))
-            tokens = torch.arange(min(TRIAL_TOKENS, bridge.cfg.n_ctx), device=weights.device)[None] % len(weights)
-            bridge(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-        mended = []
-        for layer, (attn, stand_in) in zip(layers, stand_ins(bridge, layers), strict=True):
-            args, kwargs, copied = calls[attn]
-            right = attn.original_component(*args, **kwargs)[0]
-            if (delegates(bridge, layer) or not agree(copied, right)) and agree(stand_in(*args, **kwargs)[0], right):
-                mended.append(layer)
+    with user_hooks_suspended(modules), frozen(modules), torch.no_grad(), replaced("forward", comparing):
+        tokens = torch.arange(min(TRIAL_TOKENS, bridge.cfg.n_ctx), device=weights.device)[None] % len(weights)
+        bridge(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     return mended
+
+
+def _tried(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    """None if it fails, as TransformerLens 3's copy of OLMo-2 does in half precision."""
+    try:
+        return forward(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _same(output: tuple | None, right: tuple | None) -> bool:
+    return output is not None and right is not None and agree(output[0], right[0])
