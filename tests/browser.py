@@ -3,9 +3,12 @@
 import contextlib
 import os
 import shutil
+import time
 
+import firefox
 import pytest
 
+PATIENCE = 120
 _INKED = """canvas => canvas.width > 1 && canvas.width === canvas.height &&
     canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
         .some((v, i) => i % 4 < 3 && v && v < 250)"""
@@ -52,42 +55,57 @@ def chromium():
     return _installed("Chromium", "chromium", "chromium-browser", "google-chrome")
 
 
+class _Chromium:
+    def __init__(self, running):
+        self._running = running
+
+    @contextlib.contextmanager
+    def visiting(self, address, errors, requests):
+        with self._running.new_context(offline=True, viewport={"width": 1280, "height": 800}) as context:
+            page = context.new_page()
+            page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+            page.on("pageerror", lambda error: errors.append(str(error)))
+            page.on("request", lambda asked: requests.append(asked.url))
+            page.goto(address, timeout=1000 * PATIENCE)
+            yield page
+
+
 @contextlib.contextmanager
 def launched(name="chromium"):
     from playwright.sync_api import sync_playwright
 
-    path = chromium() if name == "chromium" else _installed("Firefox", "firefox-esr", "firefox")
-    with sync_playwright() as playwright:
-        if name == "chromium":
-            yield playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
-        else:  # that channel drives an ordinary Firefox, through WebDriver BiDi
-            yield playwright.firefox.launch(executable_path=path, channel="moz-firefox")
+    if name == "firefox":
+        with firefox.launched(_installed("Firefox", "firefox-esr", "firefox")) as session:
+            yield session
+    else:
+        with sync_playwright() as playwright:
+            yield _Chromium(playwright.chromium.launch(executable_path=chromium(), args=_CHROMIUM_FLAGS))
 
 
 @contextlib.contextmanager
-def opened(path, browser=None, width=1280):
+def opened(path, browser=None):
     """The page of a file. On leaving, asserts that it raised no error and asked for nothing outside itself."""
-    problems = []
-    with contextlib.nullcontext(browser) if browser else launched() as running:
-        context = running.new_context(offline=True, viewport={"width": width, "height": 800})
-        page = context.new_page()
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on(
-            "request", lambda asked: asked.url.startswith(("file:", "data:", "blob:")) or problems.append(asked.url)
-        )
-        page.goto(path.as_uri(), timeout=120_000)
-        try:
-            yield page
-            assert not page.evaluate("window.injected")
-        finally:
-            context.close()
-    assert not problems
+    errors, requests = [], []
+    with (
+        contextlib.nullcontext(browser) if browser else launched() as running,
+        running.visiting(path.as_uri(), errors, requests) as page,
+    ):
+        yield page
+        assert not page.evaluate("() => window.injected")
+    assert errors == []
+    assert [address for address in requests if not address.startswith(("file:", "data:", "blob:", "about:"))] == []
+
+
+def wait_for(page, function):
+    deadline = time.monotonic() + PATIENCE
+    while not page.evaluate(function):
+        assert time.monotonic() < deadline, function
+        time.sleep(0.1)
 
 
 def settle(page):
     """Wait until every figure of a report that can be seen is drawn at its width."""
-    page.wait_for_function(_SETTLED, timeout=120_000, polling=100)
+    wait_for(page, _SETTLED)
 
 
 def crowded(page):
@@ -106,12 +124,12 @@ def assert_drawn(page, figures, views):
 
 
 def assert_views_drawn(page, views):
-    frames = page.locator("iframe").element_handles()
-    assert len(frames) == views
-    for frame in frames:
-        frame.scroll_into_view_if_needed()
-        condition = f"[...document.querySelectorAll('canvas')].some({_INKED})"
-        frame.content_frame().wait_for_function(condition, timeout=120_000, polling=200)
+    wait_for(page, f"() => document.querySelectorAll('iframe').length === {views}")
+    for index in range(views):
+        page.evaluate(f"() => document.querySelectorAll('iframe')[{index}].scrollIntoView()")
+        while len(page.frames) <= index + 1:  # the driver hears of a new frame a little after the page does
+            page.evaluate("() => new Promise(requestAnimationFrame)")
+        wait_for(page.frames[index + 1], f"() => [...document.querySelectorAll('canvas')].some({_INKED})")
 
 
 def assert_slider_moves(page):

@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import shlex
+import socket
 from dataclasses import replace
 
 import browser
@@ -12,10 +13,12 @@ import pandas as pd
 import planted
 import pytest
 import tiny
+import xarray as xr
 
 import dispersive_heads as dh
 from dispersive_heads import study
 from dispersive_heads.cli import main
+from dispersive_heads.report import conclusions
 from dispersive_heads.report.page import RESULTS
 from dispersive_heads.report.write import write_report
 
@@ -81,7 +84,7 @@ def failing(tmp_path_factory):
     return run(tmp_path_factory.mktemp("failing") / "out", tiny.pair()[1], "--quick", "--digits", 1)
 
 
-@pytest.fixture(scope="module", params=["chromium"])
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
 def running(request):
     with browser.launched(request.param) as launched:
         yield launched
@@ -115,40 +118,80 @@ def test_the_finding_is_a_few_plain_sentences(folder, own, failing):
     said = write_report(folder)
     assert len(said) <= 5 and " ".join(said).count("95% interval") <= 4
     assert all(re.search(r"\d+ (new )?prompts", text) for text in said if "95% interval" in text)
-    assert said[0].startswith("This model does estimate a density") and "head 1.0." in said[2]
+    assert said[0].startswith("This model does estimate a density") and "head 1.0" in said[2]
     assert any("The kernel is not shown to narrow" in text for text in said)
-    assert "not on my heights.csv" in write_report(own)[0]
+    assert "not on “my heights.csv”" in write_report(own)[0]
     (only,) = write_report(failing)
     assert only.startswith("This model does not estimate a density")
 
 
-def downloaded(figure):
-    address = figure.locator("a[download]").get_attribute("href")
-    return pd.read_csv(io.BytesIO(base64.b64decode(address.partition("base64,")[2])))
+def test_every_conclusion_follows_its_verdict(folder):
+    def said(conclude, name, verdicts):
+        result = dh.load(folder / f"{name}.nc")
+        settings = ({each: xr.full_like(result[each], value) for each in verdicts.split()} for value in (False, True))
+        return [str(conclude(result.assign(setting))) for setting in settings]
+
+    cases = [
+        (conclusions.on_quality, "schedule", "worse_than_silverman"),
+        (conclusions.on_kernel, "schedule", "narrows"),
+        (conclusions.on_formula, "formula", "follows_account narrows earns"),
+        (conclusions.on_accounts, "accounts", "beats_kernel"),
+        (conclusions.on_circuit, "heads", "does_task"),
+        (conclusions.on_head_kernels, "heads", "narrows"),
+        (conclusions.on_sweep, "sweep", "confirmed"),
+        (conclusions.on_narrowing, "narrowing", "narrows carries"),
+        (conclusions.on_order, "order", "carries"),
+        (conclusions.on_dispersion, "dispersion", "neighbours_widen neighbours_help"),
+        (lambda test: conclusions.on_setting_the_width(test, None), "dispersion", "neighbours_widen"),
+        (lambda slopes: conclusions.on_links(None, slopes), "slopes", "significant"),
+    ]
+    for case in cases:
+        nothing, something = said(*case)
+        assert "shown to" in nothing and "shown to" not in something, case
+
+
+def test_the_browser_would_notice_an_error_and_a_request(running, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as own_server:
+        address = f"http://127.0.0.1:{own_server.getsockname()[1]}/"
+        (tmp_path / "page.html").write_text(f"<script>fetch({address!r}); missing()</script>")
+        errors, requests = [], []
+        with running.visiting((tmp_path / "page.html").as_uri(), errors, requests) as page:
+            page.evaluate("() => new Promise(done => setTimeout(done, 500))")
+    assert any("missing" in error for error in errors) and address in requests
+
+
+def of_each(page, selector, value="textContent"):
+    return page.evaluate(f"() => [...document.querySelectorAll({selector!r})].map(each => each.{value})")
 
 
 def use_the_slider(page):
-    figure = page.locator("#prediction figure")
-    drawn = "plot => [[...plot._fullData[0].y], plot._fullLayout.yaxis.range]"
-    before, limits = figure.locator(".plot").evaluate(drawn)
-    figure.locator("input").focus()
-    for key, n in (("Home", 0), ("ArrowRight", 1)):
+    def drawn():
+        return [of_each(page, "#prediction .plot", part)[0] for part in ("data[0].y", "_fullLayout.yaxis.range")]
+
+    before, limits = drawn()
+    of_each(page, "#prediction input", "focus()")
+    for key, n in (("Home", "0"), ("ArrowRight", "1")):
         page.keyboard.press(key)
-        assert figure.locator("output").inner_text() == str(n)
-    after, limits_after = figure.locator(".plot").evaluate(drawn)
+        assert of_each(page, "#prediction output") == [n]
+    after, limits_after = drawn()
     assert after != before and limits_after == limits
-    np.testing.assert_allclose(after, downloaded(figure).query("series == 'prediction' and n == 1").iloc[:, -1])
+    (address,) = of_each(page, "#prediction a[download]", "href")
+    table = pd.read_csv(io.BytesIO(base64.b64decode(address.partition("base64,")[2])))
+    np.testing.assert_allclose(after, table.query("series == 'prediction' and n == 1").iloc[:, -1])
 
 
 def follow_a_cell_to_its_card(page):
-    cells = page.locator("figure[data-name=heads] .nsewdrag")
-    cells.scroll_into_view_if_needed()
-    box, (layer, head) = cells.bounding_box(), planted.LOOKER
-    at = {"x": box["width"] * (layer + 0.5) / 2, "y": box["height"] * (1 - (head + 0.5) / planted.HEADS)}
-    cells.click(position=at, force=True)
-    page.locator("[id='head-1.6'] .gtitle", has_text="Head 1.6: dispersive").wait_for()
+    cells, (layer, head) = "figure[data-name=heads] .nsewdrag", planted.LOOKER
+    of_each(page, cells, "scrollIntoView({block: 'center'})")
+    (box,) = of_each(page, cells, "getBoundingClientRect().toJSON()")
+    page.mouse.click(
+        box["x"] + box["width"] * (layer + 0.5) / 2, box["bottom"] - box["height"] * (head + 0.5) / planted.HEADS
+    )
+    browser.wait_for(page, "() => location.hash === '#head-1.6'")
+    browser.settle(page)
+    assert of_each(page, "#cards .choice:not([hidden]) .gtitle")[0].startswith("Head 1.6: dispersive")
     page.keyboard.press("Home")  # the menu of cards now has the focus
-    page.locator("[id='head-1.0']").wait_for()
+    assert of_each(page, "#cards .choice:not([hidden])", "id") == ["head-1.0"]
 
 
 @pytest.mark.parametrize("kind", ["folder", "quick", "own", "failing"])
@@ -156,27 +199,23 @@ def test_the_report_reads_and_works_from_a_file(running, kind, request):
     path = request.getfixturevalue(kind)
     with browser.opened(path / "report.html", running) as page:
         browser.settle(page)
-        picture = page.locator("header .plot").bounding_box()
-        assert picture["y"] + picture["height"] <= 800
+        assert of_each(page, "header .plot", "getBoundingClientRect().bottom")[0] <= 800
         use_the_slider(page)
         if kind == "folder":
             follow_a_cell_to_its_card(page)
-            page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-            page.locator("iframe").wait_for()
+            of_each(page, "details", "open = true")
             browser.assert_views_drawn(page, 1)
         assert browser.crowded(page) == []
         page.set_viewport_size({"width": 640, "height": 800})
         assert browser.crowded(page) == []
 
-        sections, figures = page.locator("section").count(), page.locator("figure").count()
-        assert page.locator("section > .data").count() == page.locator("section > .conclusion:last-child").count()
-        assert page.locator("section > .conclusion:last-child").count() == sections == page.locator("nav li li").count()
-        assert page.locator("figure a[download]").count() == figures and not page.locator(".modebar-btn").count()
-        lost = "[...document.querySelectorAll('a[href^=\"#\"]')].map(a => a.hash).filter(to => !window[to.slice(1)])"
-        assert page.evaluate(lost) == []
-        command = shlex.split(page.locator("main > pre").inner_text().splitlines()[-1])
+        sections = of_each(page, "section:has(> .data):has(> .conclusion:last-child)", "id")
+        assert [f"#{name}" for name in sections] == of_each(page, "nav li li a", "hash")
+        assert {to[1:] for to in of_each(page, "a[href^='#']", "hash")} <= set(of_each(page, "[id]", "id"))
+        assert not of_each(page, "figure:not(:has(a[download])), .modebar-btn")
+        command = shlex.split(of_each(page, "main > pre")[0].splitlines()[-1])
         assert command[:4] == ["dispersive-heads", "run", "--out", str(path)]
-        assert ("quick run" in page.locator("header").inner_text()) == ("--quick" in command) == (kind != "folder")
+        assert ("quick run" in of_each(page, "header .note")[0]) == ("--quick" in command) == (kind != "folder")
         if kind == "own":
-            assert page.locator("#prediction .xtitle").text_content() == "height (cm)"
-            assert "width (cm)" in page.locator("#kernel .annotation-text").all_text_contents()
+            assert of_each(page, "#prediction .xtitle") == ["height (cm)"]
+            assert "width (cm)" in of_each(page, "#kernel .annotation-text")

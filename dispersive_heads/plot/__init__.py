@@ -11,6 +11,7 @@ from dispersive_heads.plot.maps import head_map
 from dispersive_heads.plot.notebook import embed_in_notebook
 from dispersive_heads.plot.prediction import density
 from dispersive_heads.plot.printing import export
+from dispersive_heads.plot.summary import overview
 from dispersive_heads.plot.wiring import depth, paths, wiring
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "inpca",
     "kernel",
     "narrowing",
+    "overview",
     "paths",
     "program",
     "schedule",

@@ -5,7 +5,7 @@ import xarray as xr
 
 from dispersive_heads.heads.ablate.loss import loss_measure
 from dispersive_heads.heads.summary import head_names
-from dispersive_heads.report.phrases import heads_called
+from dispersive_heads.report.phrases import heads_called, listed
 from dispersive_heads.stats.wording import counted, stated
 
 NAMED_LEADERS = 3
@@ -56,6 +56,20 @@ def about_search(found: xr.Dataset) -> str:
     )
 
 
+def about_faithfulness(found: xr.Dataset) -> str:
+    """The width at each length, and the curves against size in one number each."""
+    lengths = found["length"].values.tolist()
+    ratios = listed(f"{stated(found.sel(length=n), 'width_ratio_by_n')} at n = {n}" for n in lengths)
+    text = f"The width of the circuit's kernel over the model's is {ratios}."
+    if "kept_area" not in found:
+        return text
+    return (
+        f"{text} Averaged over all sizes of set, on the figure's logarithmic axis, the leading heads keep "
+        f"{stated(found, 'kept_area', '.0%')}, their removal costs {stated(found, 'lost_area', '.0%')}, and they "
+        f"remove {stated(found, 'kl_removed_area', '.0%')} of the KL divergence."
+    )
+
+
 def about_kinds(found: xr.Dataset) -> str:
     dispersive, induction = (found["kind"] == kind for kind in ("dispersive", "induction"))
     real = found["kind"] != "none"
@@ -76,12 +90,12 @@ def about_narrowing(found: xr.Dataset) -> str:
     if "narrows" not in found:
         return "Whether the heads' own kernels narrow is untested in this search."
 
-    def listed(name: str) -> str:
+    def those(name: str) -> str:
         return heads_called(head_names(found[name]))
 
     shortest, longest = found["n"].values[[0, -1]]
     return (
         f"From contexts of up to {shortest} samples to those of up to {longest}, on {found['narrowing'].prompts} "
         f"prompts and at a false-discovery rate of 5%, {int(found['grows'].sum())} of the {count} dispersive heads' "
-        f"kernels grow taller. Narrower: {listed('narrows')}. Wider: {listed('widens')}."
+        f"kernels grow taller. Narrower: {those('narrows')}. Wider: {those('widens')}."
     )

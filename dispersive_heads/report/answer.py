@@ -35,7 +35,9 @@ def findings(results: Results) -> list[Finding]:
         detail = "To count, it must predict better than a uniform guess, with clear help from attention. "
         return [Finding(headline, detail + "So there are no heads to find.", "circuit")]
     answers = [*_on_heads(results), *_on_kernel(results)]
-    return answers or [Finding("Nothing is tested here.", "These results are shown, and draw no conclusion.", "limits")]
+    return answers or [
+        Finding("These results are too few for an overall finding.", "The report lists what is missing.", "limits")
+    ]
 
 
 def _on_heads(results: Results) -> Iterator[Finding]:
@@ -56,15 +58,20 @@ def _on_heads(results: Results) -> Iterator[Finding]:
         detail += f"{' On those:' * own} {conclusions.on_quality(widths)}"
     yield Finding("This model does estimate a density.", detail, "circuit" if run is None else "prediction")
 
-    yield Finding(
-        f"A circuit of {int(found['circuit'].sum())} of its {found['circuit'].size} heads keeps "
-        f"{stated(found, 'kept', '.0%')} of attention's help.",
-        f"That is with all other heads switched off, on {found.judging_prompts} new prompts; random heads keep "
-        f"{stated(found, 'random_kept', '.0%')}. The circuit alone gives a kernel "
-        f"{stated(found, 'width_ratio', '.1f')} times as wide as the model's.",
-        "circuit",
-    )
+    yield _on_circuit(found)
     yield _on_dispersive(found, results)
+
+
+def _on_circuit(found: xr.Dataset) -> Finding:
+    size, kept = int(found["circuit"].sum()), stated(found, "kept", ".0%")
+    headline = f"A circuit of {size} of its {found['circuit'].size} heads keeps {kept} of attention's help."
+    detail = (
+        f"That is with all other heads switched off, on {found.judging_prompts} new prompts; random heads keep "
+        f"{stated(found, 'random_kept', '.0%')}. "
+    )
+    detail += "A share can pass 100% because other heads can hurt. " * bool(found["kept"] > 1)
+    detail += f"The circuit alone gives a kernel {stated(found, 'width_ratio', '.1f')} times as wide as the model's."
+    return Finding(headline, detail, "circuit")
 
 
 def _on_dispersive(found: xr.Dataset, results: Results) -> Finding:
@@ -74,7 +81,9 @@ def _on_dispersive(found: xr.Dataset, results: Results) -> Finding:
         return Finding("None of those heads is dispersive.", f"A dispersive head favours {meaning}.", "cards")
     verb = "are" if len(names) > 1 else "is"
     headline = f"{len(names)} of those heads {verb} dispersive."
-    detail = f"Named as layer.head, {'they are' if len(names) > 1 else 'it is'} {heads_called(names)}. "
+    detail = f"Named as layer.head, {'they are' if len(names) > 1 else 'it is'} {heads_called(names)}"
+    unsettled = head_names(found["circuit"] & (found["kind"] == "dispersive") & ~found["settled"])
+    detail += f" (borderline: {heads_called(unsettled)}). " if unsettled else ". "
     detail += f"Such a head favours {meaning}."
     detail += f" {conclusions.on_setting_the_width(results.get('dispersion'), results.get('controls'))}"
     return Finding(headline, detail, "cards")

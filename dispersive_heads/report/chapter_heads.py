@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
 import xarray as xr
 
 from dispersive_heads import plot
@@ -13,9 +14,17 @@ from dispersive_heads.report.cards import cards
 from dispersive_heads.report.parts import Chart, Evidence, Folded, Item, Menu, Results, Section, Table
 from dispersive_heads.report.phrases import data_of
 from dispersive_heads.report.terms import terms
+from dispersive_heads.stats.wording import stated
 
 TABLE_ROWS = 10
 TOKEN_VIEW_SAMPLES = 20
+_FAITHFULNESS = {
+    "gain to be shared, in nats": ("gain", ".2f"),
+    "gain kept by it alone": ("kept", ".0%"),
+    "gain lost without it": ("lost", ".0%"),
+    "KL divergence removed by it alone": ("kl_removed", ".0%"),
+    "its kernel's width, over the model's": ("width_ratio", ".2f"),
+}
 _WHY_RANKINGS_DIFFER = (
     "This ranking need not match the circuit's. Here a head is removed with all the others in place, so heads that "
     "cover for each other look small. The circuit is judged with all other heads ablated, where nothing can cover."
@@ -42,17 +51,30 @@ def _circuit(found: xr.Dataset) -> Section:
         every_head = tables.heads_table(found, None)
         the_map = "One cell for each head; red helps the task and blue hurts it. Click a cell to open that head's card."
         curve = (
-            "The leading heads are taken one by one, and judged on some of the new prompts. The panels give the gain "
-            "that they keep with all others ablated, and the gain lost when only they are ablated. Bands and bars are "
-            "95% intervals, and the dotted line is 90%."
+            "More and more of the leading heads are taken, and judged on some of the new prompts. “Alone” is with all "
+            "other heads ablated. Bands and bars are 95% intervals, and the dotted line is 90%."
         )
         items = [
             Chart("heads", plot.head_map(found), the_map, every_head),
             *items,
             Chart("circuit-size", plot.circuit(found), curve),
         ]
+        if "kl_removed" in found:
+            items += [_faithfulness(found), Evidence(about_heads.about_faithfulness(found))]
     used = terms("head", "ablate", "loss", "gain", "circuit", "attribution", "dispersive", "MLP")
+    used |= terms("KL divergence", "resample") if "kl_removed" in found else {}
     return Section("circuit", "Which heads does the task need?", data, used, items, conclusions.on_circuit(found))
+
+
+def _faithfulness(found: xr.Dataset) -> Table:
+    ablations = {"mean ablation": "", "resample ablation": "resampled_"}
+    rows = pd.DataFrame({"the circuit": [*_FAITHFULNESS]})
+    for heading, prefix in ablations.items():
+        if f"{prefix}kept" in found:
+            heading += f", {found[prefix + 'kept'].prompts} prompts"
+            rows[heading] = [stated(found, prefix + name, style) for name, style in _FAITHFULNESS.values()]
+    meaning = "How much of the way from a model with no heads to the real model's densities the circuit alone goes."
+    return Table(rows, {"KL divergence removed": meaning})
 
 
 def _cards(results: Results) -> Section:

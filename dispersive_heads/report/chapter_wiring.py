@@ -5,18 +5,60 @@ from collections.abc import Iterator
 import xarray as xr
 
 from dispersive_heads import plot
-from dispersive_heads.report import conclusions
+from dispersive_heads.report import about_wiring, conclusions, tables
 from dispersive_heads.report.about_explanation import about_carriers_of_narrowing, about_order
-from dispersive_heads.report.parts import Chart, Evidence, Item, Results, Section
+from dispersive_heads.report.parts import Chart, Evidence, Folded, Item, Results, Section, Table
 from dispersive_heads.report.phrases import data_of
 from dispersive_heads.report.terms import terms
 
 
 def sections(results: Results) -> Iterator[Section]:
+    if "wiring" in results:
+        yield _edges(results["wiring"])
+    if "depth" in results:
+        yield _depth(results["depth"])
     if "narrowing" in results:
         yield _narrowing(results["narrowing"])
     if "order" in results:
         yield _order(results["order"])
+
+
+def _own_terms(definitions: dict[str, str]) -> dict[str, str]:
+    """With a capital, as the report's other definitions have."""
+    return {term: meaning[0].upper() + meaning[1:] for term, meaning in definitions.items()}
+
+
+def _edges(wiring: xr.Dataset) -> Section:
+    items: list[Item] = [Evidence(about_wiring.about_wiring(wiring))]
+    data = data_of(wiring, wiring.attrs.get("scoring_prompts"))
+    if wiring["does_task"] and wiring["exact"].any():
+        data += f" Those score the edges, and {wiring.judging_prompts} new ones of the same kind judge them."
+        edges = about_wiring.edge_table(wiring)
+        caption = (
+            "The model runs from its input, the embedding, at the bottom, to its output, the logits, at the top. The "
+            "letter at an edge's turn names the input of the head that it feeds."
+        )
+        rows = tables.with_intervals_inline(edges).assign(score=edges["score"].map("{:z.3f}".format))
+        columns = {
+            "effect": "The rise in the circuit's loss, in nats, when this one edge is cut.",
+            "confirmed": "Whether that rise stands at a false-discovery rate of 5%.",
+            "broken": "Whether the model stops predicting numbers without the edge.",
+        }
+        table = Folded("The leading edges, one by one", [Table(rows, columns)])
+        items = [Chart("wiring", plot.wiring(wiring), caption, edges), *items, table]
+    used = _own_terms(about_wiring.WIRING_TERMS) | terms("circuit", "gain", "MLP", "logit", "false-discovery rate")
+    return Section("edges", "What feeds the circuit's heads?", data, used, items, about_wiring.conclude_wiring(wiring))
+
+
+def _depth(depth: xr.Dataset) -> Section:
+    caption = (
+        "First, one prompt's density after each layer, darker where a number is likelier. Second, its loss, which "
+        "beats the loss against another prompt's truth once the density follows its own prompt. Third, its fitted "
+        "width. Bands are 95% intervals."
+    )
+    items: list[Item] = [Chart("depth", plot.depth(depth), caption), Evidence(about_wiring.about_depth(depth))]
+    title, used = "In which layer does the density form?", _own_terms(about_wiring.DEPTH_TERMS) | terms("loss", "width")
+    return Section("depth", title, data_of(depth), used, items, about_wiring.conclude_depth(depth))
 
 
 def _narrowing(traced: xr.Dataset) -> Section:

@@ -63,8 +63,8 @@ def source_of(result: xr.Dataset) -> str:
     for pattern, words in _TARGETS.items():
         if match := re.fullmatch(pattern, target):
             return words.format(*map(float, match.groups()))
-    column = f", column {result.attrs['value_name']}" if "value_name" in result.attrs else ""
-    return f"{target}{column}" if target else "a source that was not recorded"
+    column = f", column “{result.attrs['value_name']}”" if "value_name" in result.attrs else ""
+    return f"“{target}”{column}" if target else "a source that was not recorded"
 
 
 def data_of(result: xr.Dataset, prompts: int | None = None, *, with_lengths: bool = True) -> str:
@@ -73,7 +73,9 @@ def data_of(result: xr.Dataset, prompts: int | None = None, *, with_lengths: boo
     prompts = prompts or result.sizes.get("prompt") or result.attrs.get("prompts") or task.get("prompts")
     text = f"{counted(int(prompts), 'prompt') if prompts else 'Prompts'}, with numbers from {source_of(result)}."
     if "value_range" in result.attrs:
-        text += " Values from {:g} to {:g} are divided into equal bins.".format(*result.attrs["value_range"])
+        low, high = result.attrs["value_range"]
+        step = (high - low) / (result.sizes.get("bin") or result.attrs.get("bins") or 10 ** task["digits"])
+        text += f" The values from {low:g} to {high:g} are divided into bins of {step:.3g}."
     lengths = sorted(result["n"].values if "pdf" in result or "residual" in result else task.get("lengths") or [])
     if not with_lengths or not lengths:
         return text

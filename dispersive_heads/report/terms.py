@@ -23,6 +23,8 @@ DEFINITIONS = {
     "A name such as 10.2 is no measurement: it means layer 10, head 2, both counted from 0.",
     "ablate": "To switch a part off. Mean-ablating replaces its output by its average over prompts of uniformly random "
     "numbers, so that it carries nothing about this prompt.",
+    "resample": "A second way to ablate: the output is replaced by its value on one other prompt of random numbers. "
+    "It checks that a finding does not rest on the way of ablating.",
     "gain": "Attention's help: how much lower the loss is than with every head mean-ablated. Some heads hurt the task, "
     "so a set without them can keep over 100% of the gain, and a model that is left with them can lose over 100%.",
     "circuit": "A small set of heads, chosen so that they keep the gain when all other heads are ablated, and so that "

@@ -53,7 +53,7 @@ def test_the_report_draws_offline_and_keeps_text_as_text(folder, results):
 
 
 def test_what_extract_and_fit_wrote_is_reported_under_any_name(results, tmp_path):
-    for name, said in (("trajectory", "Nothing is tested"), ("fit", "The kernel is not shown to narrow")):
+    for name, said in (("trajectory", "These results are too few"), ("fit", "The kernel is not shown to narrow")):
         dh.save(results[name].isel(prompt=[0, 1]), file := tmp_path / f"my {name}.nc")
         assert write_report(file)[0].startswith(said)
         assert 'id="prediction"' in page_of(file).read_text("utf-8")
@@ -100,6 +100,20 @@ def test_two_long_attention_views_share_a_page_and_tokens_stay_text(tmp_path):
         page.frames[1].locator("#head").select_option(index=1)
         browser.assert_views_drawn(page, 2)
         assert picture.evaluate("canvas => canvas.toDataURL()") != before
+
+
+def test_in_a_notebook_the_slider_moves_and_nothing_offers_an_upload(results, tmp_path):
+    figure = dh.plot.density(results["trajectory"])
+    figure.write_html(tmp_path / "page.html")
+    with browser.opened(tmp_path / "page.html") as page:
+        browser.assert_drawn(page, figures=1, views=0)
+        browser.assert_slider_moves(page)
+        buttons = [each.get_attribute("data-title") for each in page.locator(".modebar-btn").all()]
+        assert "Zoom" in buttons and not [title for title in buttons if "Share" in title]
+        assert browser.crowded(page) == []
+        two_in_one_place = {"annotations": [{"text": "one"}, {"text": "two"}]}
+        page.evaluate(f"() => {{ Plotly.relayout(document.querySelector('.js-plotly-plot'), {two_in_one_place}) }}")
+        assert any("overlaps" in fault for fault in browser.crowded(page))
 
 
 def test_sorted_by_value_a_kernel_is_a_band(tmp_path):
