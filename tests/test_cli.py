@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -211,6 +212,8 @@ def test_extract_then_fit_and_neither_overwrites(call, model_folder, tmp_path):
     assert dh.load(tmp_path / "results/fit.nc").pdf.shape == (8, 3, 10)
     assert "exists" in call(*extract)[1] and "exists" in call("fit")[1]
     assert call("fit", "--overwrite")[0] == 0
+    code, printed = call("report", "results/fit.nc")
+    assert code == 0 and Path(printed.rpartition("Report: ")[2].strip()).is_file()
 
 
 @pytest.mark.parametrize(

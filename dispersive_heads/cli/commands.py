@@ -189,26 +189,30 @@ def fit(
     check_output_file(out, overwrite, trajectory.expanduser())
     if run["n"].max() == 0:
         raise InputError(f"{trajectory} only holds length 0, where there are no samples to fit a kernel to")
-    from dispersive_heads.report.about_densities import about_schedule
+    from dispersive_heads.report.answer import findings
 
     fitted = dh.fit_kernel(run).assign_attrs(fit_command_line=command_line.get())
     if "command_line" in run.attrs:
         fitted.attrs["command_line"] = run.attrs["command_line"]
     dh.save(fitted, out)
     if fitted["width"].ndim == 2:
-        typer.echo(about_schedule(dh.schedule(fitted)))
+        typer.echo("\n".join(map(str, findings({"schedule": dh.schedule(fitted)}))))
     typer.echo(f"Wrote {out}")
 
 
 @app.command()
 def report(
-    folder: Annotated[Path, Argument(help="A folder from `run` or `sweep`, or with files from `extract` and `fit`.")],
+    path: Annotated[
+        Path, Argument(help="A folder from `run` or `sweep`; or a file from `extract` or `fit`, or a folder of them.")
+    ],
 ) -> None:
-    """Rebuild report.html and the CSV tables from saved results. Needs no model."""
+    """Write the report, and for a folder the CSV tables, from saved results. Needs no model."""
     from dispersive_heads.report.write import write_report
 
-    _conclude(write_report(folder), folder)
+    _conclude(write_report(path), path)
 
 
-def _conclude(findings: list[str], folder: Path) -> None:
-    typer.echo("\n".join([*findings, f"Report: {folder / 'report.html'}"]))
+def _conclude(findings: list[str], results: Path) -> None:
+    from dispersive_heads.report.write import page_of
+
+    typer.echo("\n".join([*findings, f"Report: {page_of(results)}"]))

@@ -266,6 +266,7 @@ def test_fp8_weights_are_expanded_and_undeclared_ones_refused(tmp_path):
     refused("quantised with gptq", quantised(reference, tmp_path / "gptq", weights, quant_method="gptq", bits=4))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="without a GPU, transformers needs torch 2.7 for this")
 def test_mxfp4_weights_are_expanded(tmp_path):
     reference = configured("gpt_oss", head_dim=8, num_local_experts=4, num_experts_per_tok=2)
     weights = dict(reference.state_dict())
