@@ -47,7 +47,7 @@ FAMILIES = ["llama", "qwen3", "gemma3_text", "olmo2", "gpt_oss"]
 # The largest Hellinger distance from the float32 forward of a tiny model.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
 TASK = dh.targets.gaussian((25, 75), (2, 8))
-PRODUCT_SIZE = {"cpu": 512, "cuda": 8192}
+PRODUCT_SIZE = {"cpu": 128, "cuda": 8192}
 
 
 def options(arguments):
@@ -108,9 +108,13 @@ def checks(device):
     for family in FAMILIES:
         for dtype in TOLERANCES:
             yield attempt(f"{family} in {dtype}", parity, family, dtype, device)
-    pair = [dh.load_model(tiny.checkpoint(), tokenizer=tiny.tokenizer(), device=each) for each in ("cpu", device)]
-    for name, job in (jobs.JOBS | jobs.SLOW_JOBS).items():
-        yield attempt(name, same_as_on_the_cpu, job, *pair)
+    for checkpoint, verbs in [
+        (tiny.checkpoint(), jobs.JOBS | jobs.SLOW_JOBS),
+        (jobs.planted_checkpoint(), jobs.PLANTED_JOBS),
+    ]:
+        pair = [dh.load_model(checkpoint, tokenizer=tiny.tokenizer(), device=each) for each in ("cpu", device)]
+        for name, job in verbs.items():
+            yield attempt(name, same_as_on_the_cpu, job, *pair)
 
 
 class ProductCounter(TorchDispatchMode):
@@ -132,7 +136,7 @@ def peak_rate(args):
     for card, rate in PEAK_RATES.items():
         if card in device_name(args.device):
             return rate, "the card's nominal rate"
-    size = PRODUCT_SIZE.get(args.device.type, 512)
+    size = PRODUCT_SIZE.get(args.device.type, 2048)
     square = torch.randn(size, size, device=args.device, dtype=torch.bfloat16)
     return 2 * size**3 / timed(lambda: square @ square, 10).seconds / 1e12, "measured on one large product"
 
@@ -152,16 +156,25 @@ def random_model(shape, device):
 def long_verbs(model, prompts):
     """Each as a function of the seed."""
     layers, heads = model.cfg.n_layers, model.cfg.n_heads
-    last = f"{layers - 1}.0"
+    last, found = f"{layers - 1}.0", {}
     senders = [f"{layers // 2}.{head}" for head in range(heads)]
 
     def samples(seed, count=32):
         return TASK.sample(count, prompts=prompts, seed=seed)
 
+    def search(seed):
+        found[seed] = dh.find_heads(model, prompts=8 * prompts, seed=seed, progress=False)
+
+    def trace(seed):
+        # A random model has no circuit, so it is given one: a head in every other layer.
+        found[seed]["circuit"][::2, 0] = True
+        dh.trace_circuit(model, found[seed], prompts=2 * prompts, scores_only=True, seed=seed, progress=False)
+
     return {
         "extract, n = 0..200": lambda seed: dh.extract(model, samples(seed, 200), progress=False),
         f"sweep, {layers * heads} heads": lambda seed: dh.sweep(model, samples(seed), seed=seed, progress=False),
-        "find_heads": lambda seed: dh.find_heads(model, prompts=8 * prompts, seed=seed, progress=False),
+        "find_heads": search,
+        "trace_circuit, scores only": trace,
         f"patch_paths, {heads} senders": lambda seed: dh.patch_paths(
             model, samples(seed), receiver=last, senders=senders, seed=seed, progress=False
         ),
@@ -202,7 +215,7 @@ def main(arguments=None):
     table(results)
     if timings:
         table(timings)
-        print("A random model cannot do the task, so find_heads takes longer on a real one, where it finds a circuit.")
+        print("A random model cannot do the task, so find_heads described its heads but chose no circuit.")
     return int(any(row["result"] == "FAILED" for row in results))
 
 

@@ -1,6 +1,9 @@
 """Every verb that runs a model, at the least size, as a function from a model to numbers that no device may change."""
 
+from unittest import mock
+
 import numpy as np
+import planted
 
 import dispersive_heads as dh
 
@@ -15,18 +18,32 @@ def spread_over(first, second):
     return {"lm_head": first} | {f"model.{part}": first if part in early else second for part in early + late}
 
 
+def planted_spread_over(first, second):
+    early, late = ["wte", "wpe", "drop", "h.0"], ["h.1", "ln_f"]
+    return {"lm_head": first} | {f"transformer.{part}": first if part in early else second for part in early + late}
+
+
 def joined(*parts):
     return np.concatenate([np.ravel(part) for part in parts])
 
 
-def search_and_controls(model):
-    found = dh.find_heads(model, prompts=4, **SHORT)
-    # A random model has no circuit, so it is given one.
-    found["circuit"][1, 0], found["attribution"][1, 0] = True, 1
+def planted_checkpoint():
+    """The planted model, as Hugging Face has it. Only a model that does the task gets a whole search."""
+    with mock.patch.object(planted.Planter, "wrapped", lambda planter, _: planter.model):
+        return planted.build()
+
+
+def search_and_what_follows(model):
+    found = dh.find_heads(model, prompts=4, lengths=[8])
+    wiring = dh.trace_circuit(model, found, prompts=4, leaders=2, steps=1)
+    assert found.circuit.any() and wiring.chosen.any()
     return joined(
-        found.profile,
+        found.attribution,
+        found.kept,
         dh.evaluate_circuit(model, found.circuit, SAMPLES, **SHORT).gain,
         dh.kernel_controls(model, found, prompts=2).direct_effect,
+        wiring.score,
+        wiring.kept,
     )
 
 
@@ -57,7 +74,7 @@ JOBS = {
     "direct_effects": lambda model: dh.direct_effects(model, SAMPLES, **SHORT).direct,
     "weight_kernels": lambda model: dh.weight_kernels(model)[["qk", "ov"]].to_dataarray(),
     "head_activity": lambda model: dh.head_activity(model, SAMPLES, **SHORT).activity,
-    "find_heads": search_and_controls,
+    "head_kernels": lambda model: dh.head_kernels(model, prompts=8).profile,
     "programs": programs,
     "dose_slopes": lambda model: dh.dose_slopes(model, against="width", prompts=4, **SHORT).slope,
     "trace_order": lambda model: dh.trace_order(model, length=4, count=2, prompts=2).attribution,
@@ -70,3 +87,4 @@ JOBS = {
 SLOW_JOBS = {
     "dispersion_test": lambda model: dh.dispersion_test(model, one_program(model), SAMPLES, **SHORT).loss_change,
 }
+PLANTED_JOBS = {"find_heads, evaluate_circuit, kernel_controls, trace_circuit": search_and_what_follows}

@@ -2,21 +2,23 @@
 
 They catch a forgotten `.to` or `.cpu` where there is no GPU. They change PyTorch for good, so this runs as a script:
 
-    python second_device.py FOLDER [JOB ...]
+    python second_device.py [JOB ...]
 
-FOLDER holds a tiny Llama-like checkpoint with three layers. Every job runs on the CPU, on the second device alone, and
-spread over both, and must give the same numbers each time.
+Every job of `jobs.py` runs on the CPU, on the second device alone, and spread over both, to the same numbers.
 """
 
 import contextlib
 import os
 import sys
+import tempfile
 import traceback
 import warnings
+from pathlib import Path
 
+import jobs
 import numpy as np
+import tiny
 import torch
-from jobs import JOBS, TOLERANCE, spread_over
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispersive_heads as dh
@@ -100,33 +102,41 @@ def available():
         yield
 
 
-def failures(model, expected):
+def failures(model, table, expected):
     """Of every job, so that one run shows all that is wrong."""
-    for name, wanted in expected.items():
+    for name, job in table.items():
         try:
-            np.testing.assert_allclose(JOBS[name](model), wanted, **TOLERANCE)
+            np.testing.assert_allclose(job(model), expected[name], **jobs.TOLERANCE)
         except Exception:
             yield f"{name}: {traceback.format_exc(limit=-12)}"
 
 
-def main(folder, *names):
-    warnings.filterwarnings("error", message="the token tree does not cover")
-    on_cpu = dh.load_model(folder, device="cpu")
-    expected = {name: JOBS[name](on_cpu) for name in names or JOBS}
+def main(scratch, names):
+    warnings.simplefilter("error", dh.PlainPathNotice)
+    cases = []
+    for checkpoint, table, spread in [
+        (tiny.checkpoint("mistral", tie_word_embeddings=True), jobs.JOBS, jobs.spread_over(FIRST, SECOND)),
+        (jobs.planted_checkpoint(), jobs.PLANTED_JOBS, jobs.planted_spread_over(FIRST, SECOND)),
+    ]:
+        checkpoint.save_pretrained(folder := Path(scratch, checkpoint.config.model_type))
+        tiny.tokenizer().save_pretrained(folder)
+        table = {name: job for name, job in table.items() if not names or any(word in name for word in names)}
+        on_cpu = dh.load_model(folder, device="cpu")
+        cases.append((folder, table, spread, {name: job(on_cpu) for name, job in table.items()}))
+
+    found = []
     with available():
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=FIRST) + torch.ones(1, device=SECOND)
             raise AssertionError("the pretend devices mix")
-        found = []
-        for place, devices in [
-            ({"device": SECOND}, {SECOND}),
-            ({"device_map": spread_over(FIRST, SECOND)}, {FIRST, SECOND}),
-        ]:
-            model = dh.load_model(folder, **place)
-            assert {str(weight.device) for weight in model.parameters()} == devices
-            found += [f"on {' and '.join(sorted(devices))}, {failure}" for failure in failures(model, expected)]
+        for folder, table, spread, expected in cases:
+            for place, devices in [({"device": SECOND}, [SECOND]), ({"device_map": spread}, [FIRST, SECOND])]:
+                model = dh.load_model(folder, **place)
+                assert sorted({str(weight.device) for weight in model.parameters()}) == devices
+                found += [f"on {' and '.join(devices)}, {failure}" for failure in failures(model, table, expected)]
     return "\n".join(found) or 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(scratch, sys.argv[1:]))

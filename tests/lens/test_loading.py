@@ -99,11 +99,9 @@ def test_real_models_match_hugging_face_and_plain_hooks(name):
     assert dh.direct_effects(model, SAMPLES).direct.notnull().all()
 
 
-def test_every_job_runs_on_the_second_of_two_devices_and_spread_over_both(tmp_path):
-    tiny.checkpoint("mistral", tie_word_embeddings=True).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
+def test_every_job_runs_on_the_second_of_two_devices_and_spread_over_both():
     script = Path(tiny.__file__).with_name("second_device.py")
-    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-9000:]
 
 
