@@ -1,4 +1,4 @@
-"""Check the library on a GPU and time it there. Needs no network, since every model has random weights.
+"""Check the library on a GPU and time it there. Needs no network, since it makes its own models.
 
     python analyses/gpu_check.py
     python analyses/gpu_check.py --device cpu --shape tiny      # tries this script, and says nothing about a GPU
@@ -108,13 +108,10 @@ def checks(device):
     for family in FAMILIES:
         for dtype in TOLERANCES:
             yield attempt(f"{family} in {dtype}", parity, family, dtype, device)
-    for checkpoint, verbs in [
-        (tiny.checkpoint(), jobs.JOBS | jobs.SLOW_JOBS),
-        (jobs.planted_checkpoint(), jobs.PLANTED_JOBS),
-    ]:
-        pair = [dh.load_model(checkpoint, tokenizer=tiny.tokenizer(), device=each) for each in ("cpu", device)]
-        for name, job in verbs.items():
-            yield attempt(name, same_as_on_the_cpu, job, *pair)
+    trained = jobs.trained_checkpoint()
+    pair = [dh.load_model(trained, tokenizer=tiny.tokenizer(), device=each) for each in ("cpu", device)]
+    for name, job in (jobs.JOBS | jobs.SEARCH | jobs.SLOW_JOBS).items():
+        yield attempt(name, same_as_on_the_cpu, job, *pair)
 
 
 class ProductCounter(TorchDispatchMode):

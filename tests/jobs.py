@@ -1,14 +1,14 @@
 """Every verb that runs a model, at the least size, as a function from a model to numbers that no device may change."""
 
-from unittest import mock
-
 import numpy as np
-import planted
+import tiny
+import torch
 
 import dispersive_heads as dh
 
 SAMPLES = dh.targets.gaussian((30, 70), 5).sample(8, prompts=4)
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
+TRAINING_STEPS = 150
 SHORT = {"lengths": [4]}
 
 
@@ -18,26 +18,29 @@ def spread_over(first, second):
     return {"lm_head": first} | {f"model.{part}": first if part in early else second for part in early + late}
 
 
-def planted_spread_over(first, second):
-    early, late = ["wte", "wpe", "drop", "h.0"], ["h.1", "ln_f"]
-    return {"lm_head": first} | {f"transformer.{part}": first if part in early else second for part in early + late}
-
-
 def joined(*parts):
     return np.concatenate([np.ravel(part) for part in parts])
 
 
-def planted_checkpoint():
-    """The planted model, as Hugging Face has it. Only a model that does the task gets a whole search."""
-    with mock.patch.object(planted.Planter, "wrapped", lambda planter, _: planter.model):
-        return planted.build()
+@torch.enable_grad()
+def trained_checkpoint():
+    """With tied embeddings. A few seconds of training teach it the task, without which a search would stop early."""
+    model, words = tiny.checkpoint("llama", tie_word_embeddings=True), tiny.tokenizer()
+    prompts = dh.targets.gaussian((25, 75), (2, 8)).sample(9, prompts=16 * TRAINING_STEPS).samples.values
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    for tokens in torch.tensor([tiny.encode(words, prompt) for prompt in prompts]).chunk(TRAINING_STEPS):
+        model(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return model
 
 
 def search_and_what_follows(model):
-    found = dh.find_heads(model, prompts=4, lengths=[8])
-    wiring = dh.trace_circuit(model, found, prompts=4, leaders=2, steps=1)
+    found = dh.find_heads(model, prompts=12, lengths=[8])
+    wiring = dh.trace_circuit(model, found, prompts=8, leaders=2, steps=1)
     assert found.circuit.any() and wiring.chosen.any()
     return joined(
+        found.profile,
         found.attribution,
         found.kept,
         dh.evaluate_circuit(model, found.circuit, SAMPLES, **SHORT).gain,
@@ -74,7 +77,6 @@ JOBS = {
     "direct_effects": lambda model: dh.direct_effects(model, SAMPLES, **SHORT).direct,
     "weight_kernels": lambda model: dh.weight_kernels(model)[["qk", "ov"]].to_dataarray(),
     "head_activity": lambda model: dh.head_activity(model, SAMPLES, **SHORT).activity,
-    "head_kernels": lambda model: dh.head_kernels(model, prompts=8).profile,
     "programs": programs,
     "dose_slopes": lambda model: dh.dose_slopes(model, against="width", prompts=4, **SHORT).slope,
     "trace_order": lambda model: dh.trace_order(model, length=4, count=2, prompts=2).attribution,
@@ -87,4 +89,5 @@ JOBS = {
 SLOW_JOBS = {
     "dispersion_test": lambda model: dh.dispersion_test(model, one_program(model), SAMPLES, **SHORT).loss_change,
 }
-PLANTED_JOBS = {"find_heads, evaluate_circuit, kernel_controls, trace_circuit": search_and_what_follows}
+# Only for a model that does the task.
+SEARCH = {"find_heads": search_and_what_follows}

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import traceback
 import warnings
-from pathlib import Path
 
 import jobs
 import numpy as np
@@ -111,32 +110,25 @@ def failures(model, table, expected):
             yield f"{name}: {traceback.format_exc(limit=-12)}"
 
 
-def main(scratch, names):
+def main(folder, names):
     warnings.simplefilter("error", dh.PlainPathNotice)
-    cases = []
-    for checkpoint, table, spread in [
-        (tiny.checkpoint("mistral", tie_word_embeddings=True), jobs.JOBS, jobs.spread_over(FIRST, SECOND)),
-        (jobs.planted_checkpoint(), jobs.PLANTED_JOBS, jobs.planted_spread_over(FIRST, SECOND)),
-    ]:
-        checkpoint.save_pretrained(folder := Path(scratch, checkpoint.config.model_type))
-        tiny.tokenizer().save_pretrained(folder)
-        table = {name: job for name, job in table.items() if not names or any(word in name for word in names)}
-        on_cpu = dh.load_model(folder, device="cpu")
-        cases.append((folder, table, spread, {name: job(on_cpu) for name, job in table.items()}))
-
-    found = []
+    jobs.trained_checkpoint().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    table = {name: job for name, job in (jobs.JOBS | jobs.SEARCH).items() if not names or name in names}
+    on_cpu = dh.load_model(folder, device="cpu")
+    expected, found = {name: job(on_cpu) for name, job in table.items()}, []
     with available():
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=FIRST) + torch.ones(1, device=SECOND)
             raise AssertionError("the pretend devices mix")
-        for folder, table, spread, expected in cases:
-            for place, devices in [({"device": SECOND}, [SECOND]), ({"device_map": spread}, [FIRST, SECOND])]:
-                model = dh.load_model(folder, **place)
-                assert sorted({str(weight.device) for weight in model.parameters()}) == devices
-                found += [f"on {' and '.join(devices)}, {failure}" for failure in failures(model, table, expected)]
+        spread = jobs.spread_over(FIRST, SECOND)
+        for place, devices in [({"device": SECOND}, [SECOND]), ({"device_map": spread}, [FIRST, SECOND])]:
+            model = dh.load_model(folder, **place)
+            assert sorted({str(weight.device) for weight in model.parameters()}) == devices
+            found += [f"on {' and '.join(devices)}, {failure}" for failure in failures(model, table, expected)]
     return "\n".join(found) or 0
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(scratch, sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(folder, sys.argv[1:]))
