@@ -29,8 +29,12 @@ def overview(run: xr.Dataset, found: xr.Dataset | None = None) -> go.Figure:
     if found is None or not require_result(found, "the result of find_heads", "does_task")["does_task"]:
         return example.update_layout(title={"text": title, "subtitle": {"text": ""}}, height=340)
 
-    size = int(found["circuit"].sum())
-    fig = figure("", (title, "What a few heads keep of attention's help"), height=330, horizontal_spacing=0.12)
+    size, offered, sites = int(found["circuit"].sum()), int(found["attribution"].count()), "heads"
+    share = "What a few heads keep of attention's help"
+    if "circuit_mlps" in found:
+        size, offered = size + int(found["circuit_mlps"].sum()), offered + found["circuit_mlps"].size
+        sites, share = "heads and MLPs", "What a few heads and MLPs keep of the gain"
+    fig = figure("", (title, share), height=330, horizontal_spacing=0.12)
     fig.add_traces(example.data, rows=1, cols=1)
     fig.update_xaxes(title=example.layout.xaxis.title.text, col=1)
     fig.update_yaxes(title="probability", range=example.layout.yaxis.range, col=1)
@@ -39,6 +43,6 @@ def overview(run: xr.Dataset, found: xr.Dataset | None = None) -> go.Figure:
         style = {"marker_color": shade, "width": 0.5, "showlegend": False, "row": 1, "col": 2}
         fig.add_bar(x=[label], y=[float(found[name])], error_y=whiskers(found, name), name=label, **style)
     fig.add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1}, col=2)
-    fig.update_xaxes(title=f"heads left on, of {found['circuit'].size}", col=2)
+    fig.update_xaxes(title=f"{sites} left on, of {offered}", col=2)
     fig.update_layout(legend={"orientation": "h", "y": -0.3}, margin_t=35)
     return fig.update_yaxes(title="share kept", tickformat=".0%", zeroline=True, zerolinecolor="#444", col=2)

@@ -8,7 +8,7 @@ from dispersive_heads.heads.summary import head_names
 from dispersive_heads.report import conclusions
 from dispersive_heads.report.about_heads import leaders, site_name
 from dispersive_heads.report.parts import Finding, Results
-from dispersive_heads.report.phrases import heads_called, is_drawn, source_of
+from dispersive_heads.report.phrases import heads_called, is_drawn, members_of, source_of
 from dispersive_heads.stats.wording import counted, stated
 
 _SETTING = (
@@ -63,11 +63,11 @@ def _on_heads(results: Results) -> Iterator[Finding]:
 
 
 def _on_circuit(found: xr.Dataset) -> Finding:
-    size, kept = int(found["circuit"].sum()), stated(found, "kept", ".0%")
-    headline = f"A circuit of {size} of its {found['circuit'].size} heads keeps {kept} of attention's help."
+    parts, gain = ("heads and MLPs", "their help") if "circuit_mlps" in found else ("heads", "attention's help")
+    headline = f"A circuit of {members_of(found)} keeps {stated(found, 'kept', '.0%')} of {gain}."
     detail = (
-        f"That is with all other heads switched off, on {found.judging_prompts} new prompts; random heads keep "
-        f"{stated(found, 'random_kept', '.0%')}. "
+        f"That is with all other {parts} switched off, on {found.judging_prompts} new prompts; random ones keep "
+        f"{stated(found, 'random_kept', '.0%')} on {found['random_kept'].prompts}. "
     )
     detail += "A share can pass 100% because other heads can hurt. " * bool(found["kept"] > 1)
     detail += f"The circuit alone gives a kernel {stated(found, 'width_ratio', '.1f')} times as wide as the model's."

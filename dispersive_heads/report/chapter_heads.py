@@ -63,6 +63,10 @@ def _circuit(found: xr.Dataset) -> Section:
             items += [_faithfulness(found), Evidence(about_heads.about_faithfulness(found))]
     used = terms("head", "ablate", "loss", "gain", "circuit", "attribution", "dispersive", "MLP")
     used |= terms("KL divergence", "resample") if "kl_removed" in found else {}
+    if "circuit_mlps" in found:
+        items.insert(
+            0, "In this search the MLPs were candidates too. They are ablated like heads, and share in the gain."
+        )
     return Section("circuit", "Which heads does the task need?", data, used, items, conclusions.on_circuit(found))
 
 

@@ -4,7 +4,7 @@ import xarray as xr
 
 from dispersive_heads.heads.summary import head_names
 from dispersive_heads.report.about_heads import site_name
-from dispersive_heads.report.phrases import heads_called, listed, spans
+from dispersive_heads.report.phrases import heads_called, listed, members_of, spans
 from dispersive_heads.stats.wording import counted, stated
 
 EARLIER_SEARCH = "An earlier version saved this search, with intervals that are too narrow, so it is untested."
@@ -75,12 +75,15 @@ def on_circuit(found: xr.Dataset) -> str:
         return "The model is not shown to do the task, so there is no circuit to find."
     if "settled" not in found:
         return EARLIER_SEARCH
-    size, dispersive = int(found["circuit"].sum()), int((found["circuit"] & (found["kind"] == "dispersive")).sum())
+    dispersive = int((found["circuit"] & (found["kind"] == "dispersive")).sum())
+    closeness = (
+        f"removes {stated(found, 'kl_removed', '.0%')} of the KL divergence, and " if "kl_removed" in found else ""
+    )
     return (
-        f"A circuit of {size} of the {found['circuit'].size} heads keeps {stated(found, 'kept', '.0%')} of the gain on "
-        f"its own, and {dispersive or 'none'} of them {'are' if dispersive > 1 else 'is'} dispersive. Keeping the gain "
-        f"is not the same as reproducing the model: the circuit's kernel is {stated(found, 'width_ratio')} times as "
-        "wide."
+        f"A circuit of {members_of(found)} keeps {stated(found, 'kept', '.0%')} of the gain on its own, and "
+        f"{dispersive or 'none'} of its heads {'are' if dispersive > 1 else 'is'} dispersive. Keeping the gain is not "
+        f"the same as reproducing the model: the circuit {closeness}gives a kernel {stated(found, 'width_ratio')} "
+        "times as wide as the model's."
     )
 
 

@@ -38,10 +38,9 @@ def limits(results: Results, job: dict) -> list[str]:
 
 
 def _of_circuit(found: xr.Dataset, results: Results) -> Iterator[str]:
-    yield (
-        "That the circuit is the smallest or the only one, or that it works without the MLPs, which stay on. It is "
-        "judged by the gain that it keeps, and its densities can differ from the model's."
-    )
+    yield "That the circuit is the smallest or the only one, or that it gives the same densities as the whole model."
+    if "circuit_mlps" not in found:
+        yield "That the circuit works without the MLPs, the layers between the heads. They all stay on."
     if "writes_undefined" in found.attrs:
         yield "What the heads write, which is undefined in this model. Their kinds rest only on where they look."
     if "trajectory" in results and not is_drawn(results["trajectory"]):

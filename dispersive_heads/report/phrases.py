@@ -31,6 +31,14 @@ def heads_called(names: list[str]) -> str:
     return f"head{'s' * (len(names) > 1)} {listed(names)}" if names else "none"
 
 
+def members_of(found: xr.Dataset) -> str:
+    """A search's circuit, as in "17 of the 270 heads"."""
+    members = f"{int(found['circuit'].sum())} of the {int(found['attribution'].count())} heads"
+    if "circuit_mlps" in found:
+        members += f" and {int(found['circuit_mlps'].sum())} of the {found['circuit_mlps'].size} MLPs"
+    return members
+
+
 def spans(widths: xr.Dataset, verdict: str) -> str:
     """The ranges of n in which a schedule's verdict holds, with those that touch joined."""
     joined: list[list[int]] = []

@@ -24,7 +24,9 @@ def first_picture(results: Results) -> Chart | None:
         found = results.get("heads")
         caption = "The model's prediction for the first prompt, over ticks that mark the numbers that it has read."
         if found is not None and found["does_task"]:
-            caption += " Beside it, 100% is the whole model and 0% is the model with no heads. Bars are 95% intervals."
+            caption += (
+                " Beside it, 100% is the whole model and 0% is the model with none left on. Bars are 95% intervals."
+            )
         return Chart("overview", plot.overview(results["trajectory"], found), caption)
     if "sweep" in results:
         caption = "How much worse the model predicts with each part switched off in turn."

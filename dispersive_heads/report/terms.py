@@ -29,8 +29,8 @@ DEFINITIONS = {
     "so a set without them can keep over 100% of the gain, and a model that is left with them can lose over 100%.",
     "circuit": "A small set of heads, chosen so that they keep the gain when all other heads are ablated, and so that "
     "it is lost when they are ablated. The model's other parts, such as its MLPs, stay on.",
-    "attribution": "A gradient's estimate of how much of the gain, in nats, is owed to a head. It only ranks the "
-    "candidates; the circuit is judged by real ablation.",
+    "attribution": "A gradient's estimate of how much of the gain, in nats, is owed to a head. The search starts from "
+    "it, but the circuit is chosen and judged by real ablation.",
     "dispersive": "A head that favours a number or digit that it has seen and, less strongly, those on either side, "
     "as a kernel does. An induction head favours exact matches only. A kind is settled if the intervals allow no "
     "other.",
