@@ -116,9 +116,9 @@ def test_the_circuit_is_scored_under_two_other_formats(folder):
 
 def test_the_finding_is_a_few_plain_sentences(folder, own, failing):
     said = write_report(folder)
-    assert len(said) <= 5 and " ".join(said).count("95% interval") <= 4
+    assert len(said) <= 6 and " ".join(said).count("95% interval") <= 4
     assert all(re.search(r"\d+ (new )?prompts", text) for text in said if "95% interval" in text)
-    assert said[0].startswith("This model does estimate a density") and "head 1.0" in said[2]
+    assert said[0].startswith("This model does estimate a density") and "head 1.0" in said[-1]
     assert any("The kernel is not shown to narrow" in text for text in said)
     assert "not on “my heights.csv”" in write_report(own)[0]
     (only,) = write_report(failing)

@@ -157,12 +157,21 @@ def calibration(scored: Mapping[str, xr.Dataset] | xr.Dataset) -> go.Figure:
     )
 
 
-def accounts(compared: xr.Dataset) -> go.Figure:
-    """Each account's residual against n, averaged over the prompts."""
+def accounts(compared: xr.Dataset, *, carried: bool = False) -> go.Figure:
+    """Each account's residual against n, averaged over the prompts.
+
+    Args:
+        compared: From `compare_accounts`.
+        carried: Draw `carried_residual`, which gives an account no credit for having more parameters.
+
+    Raises:
+        InputError: If it is no such result, or has been averaged over its accounts or lengths.
+    """
+    shown = "carried_residual" if carried else "residual"
     require_result(compared, "the result of compare_accounts", "residual", "carried_residual", "parameters")
     if "account" not in compared.coords:
         raise InputError("this result has been averaged over its accounts; pass it whole")
-    residual = with_dimension(_along_n(compared[["residual"]]), "account")["residual"].mean("prompt")
+    residual = with_dimension(_along_n(compared[[shown]]), "account")[shown].mean("prompt")
     residual, counts = residual.transpose("account", "n"), np.ravel(compared["parameters"])
     fig = figure("Rival accounts of the same densities")
     for index, name in enumerate(residual["account"].values):

@@ -21,7 +21,7 @@ from dispersive_heads.plot.style import (
     whiskers,
 )
 
-_ORDINALS = ("first", "second", "third")
+ORDINALS = ("first", "second", "third")
 _CURVES = {
     "kept": ("kept by the heads alone", "share of the gain"),
     "lost": ("lost without them", "share of the gain"),
@@ -79,7 +79,7 @@ def head_card(
             mode="lines",
             line_dash="dash",
         )
-        fig.update_xaxes(title=f"offset in the {_ORDINALS[channel.place.item()]} digit", dtick=2, col=col)
+        fig.update_xaxes(title=f"offset in the {ORDINALS[channel.place.item()]} digit", dtick=2, col=col)
         # A floor on the range keeps noise from looking like a kernel.
         top = max(0.05, 1.1 * float(abs(channel["profile_by_n"]).max()))
         bottom = min(-0.15 * top, 1.1 * float(channel["profile_by_n"].min()))

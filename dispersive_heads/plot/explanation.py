@@ -93,7 +93,7 @@ def narrowing(traced: xr.Dataset) -> go.Figure:
     """The width of a few samples, of their repeats and of fresh ones, and how much of its fall each edit carries."""
     require_result(traced, "the result of trace_narrowing", "width", "carried", "shown")
     panels = ("fitted width (bins)", "share of the change in log width")
-    title = f"What narrows the kernel, on {traced['width'].prompts} prompts, with 95% intervals"
+    title = f"What sharpens the prediction, on {traced['width'].prompts} prompts, with 95% intervals"
     fig = figure(title, panels, column_widths=[0.35, 0.65])
     shown = [f"{traced.few} samples", f"shown {traced.repeats} times", f"{traced.few * traced.repeats} fresh"]
     fig.add_bar(

@@ -14,7 +14,11 @@ from dispersive_heads.plot.style import GREY, Units, colour, figure, line, named
 
 SLIDER_STEPS = 40
 SAMPLES_NAME = "samples seen"
-_RUG: dict[str, Any] = {"mode": "markers", "marker": {"symbol": "line-ns-open", "size": 12, "color": "#222"}}
+# Faint, so that a repeated sample is darker.
+_RUG: dict[str, Any] = {
+    "mode": "markers",
+    "marker": {"symbol": "line-ns-open", "size": 12, "color": "#222", "opacity": 0.35},
+}
 
 
 def density(
@@ -52,7 +56,7 @@ def density(
     truth = one["truth"].broadcast_like(one["pdf"]).sel(n=lengths).values if "truth" in one else None
     top = 1.05 * max(np.nan_to_num(each).max() for each in [*curves.values(), 0 if truth is None else truth])
     x, rug_height = units.at(one["bin"]), -0.04 * top
-    seen = [units.at(np.unique(one["samples"].values[:length])) for length in lengths]
+    seen = [units.at(one["samples"].values[:length]) for length in lengths]
 
     fig = figure("The density of the next number", height=480 if len(lengths) > 1 else 420)
     for index, (name, values) in enumerate(curves.items()):

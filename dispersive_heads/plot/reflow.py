@@ -134,7 +134,7 @@ def _place_title(layout: Json, width: int, font: _Type) -> float:
     title |= {"text": text, "font": {"size": larger.size}, "subtitle": {"text": subtitle, "font": {"size": font.size}}}
     # Anchored by its first line, which plotly otherwise places differently when there are several.
     title |= {"yref": "container", "y": 1, "yanchor": "bottom", "pad": {"b": -1.3 * larger.size}}
-    return larger.height(text) + font.height(subtitle) + font.size
+    return larger.height(text) + font.height(subtitle) + font.size * bool(text)
 
 
 def _place_legend(layout: Json, data: list[Json], width: int, font: _Type) -> float:

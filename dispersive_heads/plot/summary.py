@@ -34,7 +34,7 @@ def overview(run: xr.Dataset, found: xr.Dataset | None = None) -> go.Figure:
     if "circuit_mlps" in found:
         size, offered = size + int(found["circuit_mlps"].sum()), offered + found["circuit_mlps"].size
         sites, share = "heads and MLPs", "What a few heads and MLPs keep of the gain"
-    fig = figure("", (title, share), height=330, horizontal_spacing=0.12)
+    fig = figure("", (title, share), height=300, horizontal_spacing=0.12)
     fig.add_traces(example.data, rows=1, cols=1)
     fig.update_xaxes(title=example.layout.xaxis.title.text, col=1)
     fig.update_yaxes(title="probability", range=example.layout.yaxis.range, col=1)

@@ -46,7 +46,7 @@ _PREAMBLE = """<style>
   body { font: 13px sans-serif; background: white; }
   h4 + canvas { width: min(440px, 90vw) !important; }
   div:has(> div > figure), h4:has(+ canvas) { display: none; }
-  #scale { display: inline-block; width: 60px; height: 1em; background: linear-gradient(to right, white, #c00); }
+  #scale { display: inline-block; width: 60px; height: 1em; background: linear-gradient(to right, white, red, #700); }
 </style><script>
   for (const canvas of [HTMLCanvasElement, OffscreenCanvas]) {
     const context = canvas.prototype.getContext;

@@ -56,15 +56,15 @@ def about_impulse(controls: xr.Dataset) -> str:
         )
     model, dosed = (controls.sel(run=run, n=controls["n"].max()) for run in controls["run"].values)
     sentence = (
-        f"On {controls['impulse_mass'].prompts} prompts of {int(model['n'])} uniform samples, the share of the density "
-        f"that follows the samples, within {int(model['impulse_reach'])} bins or by their last digit, is "
-        f"{stated(model, 'impulse_mass')}. A KDE's whole response is 1, and a fixed prior's is 0."
+        f"On {controls['impulse_mass'].prompts} prompts of {int(model['n'])} uniform samples, the response has a total "
+        f"weight of {stated(model, 'impulse_mass')}. That counts the numbers within {int(model['impulse_reach'])} bins "
+        "of the sample, beyond which it is lost in noise, and those that share its last digit."
     )
     if model["impulse_width"].notnull():
         sentence += f" Within that reach, the response is {stated(model, 'impulse_width', '.1f')} bins wide."
     if dosed["impulse_mass"].notnull():
         sentence += (
-            f" With the dispersive heads at a dose of {float(dosed['impulse_dose']):g}, the share is "
+            f" With the dispersive heads at a dose of {float(dosed['impulse_dose']):g}, the weight is "
             f"{stated(dosed, 'impulse_mass')} within {int(dosed['impulse_reach'])} bins."
         )
     return sentence
@@ -93,9 +93,9 @@ def about_correlation(found: xr.Dataset) -> str:
     return (
         f"On {found.prompts} prompts, the activity of {count} of {tested} follows {against} in a way that "
         f"stands out from {found.placebos} placebo rules that see only the samples.{named if count else ''} "
-        "Any other head is not told apart from the input. This search finds a typical correlation above about "
-        f"{float(found['detectable_among_all'].max()):.2f} four times in five. It leaves aside the direct effect, "
-        "which is part of what was fitted. A correlation does not show cause."
+        "A head that does not stand out is not told apart from the input. The test misses weak links: it takes a "
+        f"correlation of about {float(found['detectable_among_all'].max()):.2f} to be found four times in five. A "
+        "head's direct effect on the logits is not counted as activity, since it is part of the prediction itself."
     )
 
 
@@ -108,8 +108,7 @@ def about_slopes(slopes: xr.Dataset) -> str:
     return (
         f"Under small random doses on {int(slopes['prompts_used'])} prompts, {count} of "
         f"{dosed} clearly change {against} by more than {slopes.least_slope:.0%} per unit of "
-        f"dose.{named if count else ''} A head with no effect has slope 0, and one with a negative slope makes it "
-        f"smaller, if only by sharpening the logits. This search finds any slope above "
-        f"{float(slopes['detectable_among_all']):.2f} four times in five. The doses realised "
-        f"{stated(slopes, 'realised_share')} of the change that the gradients predict."
+        f"dose.{named if count else ''} A negative slope means that turning the head up makes it smaller. A slope of "
+        f"{float(slopes['detectable_among_all']):.2f} is large enough to be found four times in five. The slopes come "
+        f"from gradients; as a check, the real changes were {stated(slopes, 'realised_share')} times those predicted."
     )

@@ -89,7 +89,8 @@ def about_loss(widths: xr.Dataset) -> str:
 def about_format(run: xr.Dataset) -> str:
     mass = run["format_mass"].sel(n=run["n"].max()).values
     share = " to ".join(dict.fromkeys(f"{each:.0%}" for each in (mass.min(), mass.max())))
+    rest = "" if share == "100%" else " The densities describe only that part of what it predicts."
     return (
         f"At the longest context, over {counted(mass.size, 'prompt')}, the model gives {share} of its probability to "
-        "well-formed numbers. The densities describe only that part of what it predicts."
+        f"well-formed numbers.{rest}"
     )

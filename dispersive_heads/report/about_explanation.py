@@ -36,10 +36,12 @@ def about_dispersion(test: xr.Dataset) -> str:
             f"Taking the neighbours out of {part} multiplies that by {stated(kernel.sel(edit=removed), 'factor')} and "
             f"changes the loss by {stated(test.sel(edit=removed), 'loss_change', '+.3f')} nats; a scrambled edit "
             f"of equal size gives {stated(kernel.sel(edit=control), 'factor')} and "
-            f"{stated(test.sel(edit=control), 'loss_change', '+.3f')}. Against that control, those "
-            f"neighbours {widens} the model's kernel. {helps} its loss."
+            f"{stated(test.sel(edit=control), 'loss_change', '+.3f')}. Against that control, the width is "
+            f"{stated(verdicts, 'kernel_beyond_control')} times as large and the loss differs by "
+            f"{stated(verdicts, 'loss_beyond_control', '+.3f')}, so those neighbours {widens} the model's kernel. "
+            f"{helps} its loss."
         )
-    sentences.append(f"Of the written neighbours, {float(test['neighbours_left']):.0%} could not be taken out.")
+    sentences.append(f"The first edit took out {1 - float(test['neighbours_left']):.0%} of the written neighbours.")
     return " ".join(sentences)
 
 

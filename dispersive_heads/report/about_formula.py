@@ -9,7 +9,7 @@ from dispersive_heads.stats.wording import counted, stated
 def about_formula(formula: xr.Dataset) -> str:
     """What a result of `fit_formula` shows: how near it comes, which terms earn their place, and what narrows."""
     require_result(formula, "the result of fit_formula", "value", "meaning", "tested")
-    size = counted(formula.sizes["parameter"], "number")
+    size = counted(formula.sizes["parameter"], "parameter")
     if not formula["tested"]:
         return f"A formula of {size} was fitted to one prompt. It is untested, as no prompt could be held out."
     first, last = int(formula["n"].min()), int(formula["n"].max())
@@ -52,11 +52,10 @@ def _pseudo_count(formula: xr.Dataset) -> list[str]:
 def _narrowing(formula: xr.Dataset) -> list[str]:
     if "narrowing" not in formula["term"]:
         return []
-    earned = _earned(formula, "narrowing")
+    earned, power = _earned(formula, "narrowing"), stated(formula.sel(parameter="width_power_of_n"), "value")
     if not formula["narrows"]:
         return [
-            f"Holding the kernel's width fixed in n adds {earned}; "
-            f"among {counted(formula.sizes['term'], 'term')} tested, that does not establish that it narrows."
+            f"The width is fitted as n to the power {power}, but holding it fixed and refitting the rest adds "
+            f"{earned}; among {counted(formula.sizes['term'], 'term')} tested, that does not establish that it narrows."
         ]
-    power = stated(formula.sel(parameter="width_power_of_n"), "value")
     return [f"The formula's kernel narrows, as n to the power {power}: holding its width fixed in n adds {earned}."]

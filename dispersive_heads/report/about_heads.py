@@ -5,10 +5,10 @@ import xarray as xr
 
 from dispersive_heads.heads.ablate.loss import loss_measure
 from dispersive_heads.heads.summary import head_names
-from dispersive_heads.report.phrases import heads_called, listed
+from dispersive_heads.report.phrases import by_attribution, heads_called, listed
 from dispersive_heads.stats.wording import counted, stated
 
-NAMED_LEADERS = 3
+NAMED_LEADERS, MOST_NAMED = 3, 8
 _SITES = {"heads": "head", "mlps": "MLP", "layers": "attention layer"}
 
 
@@ -56,6 +56,30 @@ def about_search(found: xr.Dataset) -> str:
     )
 
 
+def about_beating_uniform(found: xr.Dataset) -> str:
+    """Empty where the search did not record the uniform guess's loss."""
+    if "uniform_loss" not in found or not found["does_task"]:
+        return ""
+    return (
+        f"On the {found.judging_prompts} prompts that judge the circuit below, the model's loss is "
+        f"{float(found['loss']):.2f} nats, against {float(found['uniform_loss']):.2f} for a uniform guess; attention "
+        f"lowers it by {stated(found, 'gain')}."
+    )
+
+
+def about_extremes(found: xr.Dataset) -> str:
+    """What the smallest set of leaders keeps, and the head that works most against the task."""
+    fewest, attribution = found.isel(size=0), found["attribution"]
+    heads, kept = counted(int(fewest["size"]), "leading head"), stated(fewest, "kept_by_size", ".0%")
+    text = f"With only {heads}, {kept} of the gain is kept."
+    if not (hurting := by_attribution(found, attribution < 0)):
+        return text
+    return (
+        f"{text} The lowest attribution, {float(attribution.min()):.3f} nats, is that of head {hurting[-1]}, which by "
+        "this estimate works against the task."
+    )
+
+
 def about_faithfulness(found: xr.Dataset) -> str:
     """The width at each length, and the curves against size in one number each."""
     lengths = found["length"].values.tolist()
@@ -80,8 +104,9 @@ def about_kinds(found: xr.Dataset) -> str:
     )
     if "settled" not in found:
         return text
-    unsettled = int((real & ~found["settled"]).sum())
-    return f"{text} On {found['dispersion'].prompts} prompts, the intervals leave the kind of {unsettled} open."
+    unsettled = head_names(real & ~found["settled"])
+    which = heads_called(unsettled) if len(unsettled) <= MOST_NAMED else counted(len(unsettled), "head")
+    return f"{text} On {found['dispersion'].prompts} prompts, the kind is borderline for {which}."
 
 
 def about_narrowing(found: xr.Dataset) -> str:

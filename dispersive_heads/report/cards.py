@@ -1,22 +1,32 @@
 """A card for every head: what is known of it, and a figure of its kernel if it is one of the leaders."""
 
+import re
+
 import pandas as pd
 import xarray as xr
 
 from dispersive_heads import plot
 from dispersive_heads.heads.ablate.loss import loss_measure
+from dispersive_heads.plot.evidence import ORDINALS
 from dispersive_heads.report import tables
 from dispersive_heads.report.parts import Chart, Evidence, Item
 
 DRAWN_CARDS = 24
 _FACTS = {
-    "attribution": "Its attribution is {} nats.",
-    "alone": "Ablating it alone changes the loss by {} nats, on the sweep's prompts.",
-    "dispersion": "It favours the neighbours {} times as much as the digit that was seen.",
-    "direct_effect": "On the controls' prompts, ablating it changes the loss by {} nats straight through the logits.",
-    "indirect_effect": "It changes the loss by {} nats through later layers.",
-    "location_share": "When the samples are shifted, it carries a share of {} of the change in the prediction.",
-    "spread_share": "When they are stretched, it carries a share of {}.",
+    "dispersion": "It favours the neighbours {value} times as much as the digit that was seen.",
+    "attribution": "Its attribution is {value} nats.",
+    "alone": "Ablating it alone changes the loss by {value} nats, on {swept} prompts.",
+    "direct_effect": "On {controlled} other prompts, that change is split in two: {value} nats come from what the head "
+    "itself adds to the logits.",
+    "indirect_effect": "The other {value} come through later layers.",
+    "location_share": "If all the samples are moved up or down, patching in this head from the moved prompt gives "
+    "{value} of the change in the prediction, where 1 is all of it.",
+    "spread_share": "If they are spread further apart, it gives {value}.",
+}
+_CHANNEL = re.compile(r"(looks|writes) at (.+), place (\d)")
+_DOES = {
+    "looks": "looks at earlier numbers with the same {} digit",
+    "writes": "raises the logits of {} digits already seen",
 }
 _CAPTION = (
     "Offset 0 is a digit that was seen, and 1 is the next digit up. The curves show how much more than usual the head "
@@ -44,10 +54,16 @@ def cards(found: xr.Dataset, effects: xr.Dataset | None, controls: xr.Dataset | 
     facts = tables.with_intervals_inline(facts)
     facts = facts[facts["kind"] != "none"]  # in a layer with no attention
 
+    prompts = {
+        "swept": effects.sizes["prompt"] if effects is not None else None,
+        "controlled": controls["direct_effect"].attrs.get("prompts", "some")
+        if "direct_effect" in facts and controls is not None
+        else None,
+    }
     leaders, made = leading_heads(found, DRAWN_CARDS), {}
     for layer, head in dict.fromkeys([*leaders, *facts.index]):
         name = f"{layer}.{head}"
-        items: list[Item] = [Evidence(_in_words(name, facts.loc[layer, head]))]
+        items: list[Item] = [Evidence(_in_words(name, facts.loc[layer, head], prompts))]
         if (layer, head) in leaders:
             items.insert(0, Chart(f"head-{name}", plot.head_card(found, name, effects=effects), _CAPTION))
         else:
@@ -56,14 +72,18 @@ def cards(found: xr.Dataset, effects: xr.Dataset | None, controls: xr.Dataset | 
     return made
 
 
-def _in_words(name: str, facts: pd.Series) -> str:
+def _in_words(name: str, facts: pd.Series, prompts: dict) -> str:
     kinds = {"dispersive": "is dispersive", "induction": "matches exactly", "other": "is of neither kind"}
-    settled = "" if facts.get("settled", True) else ", though that is not settled"
+    settled = "" if facts.get("settled", True) else ", though that is borderline"
     sentences = [
         f"Head {name} {kinds[facts['kind']]}{settled}. It is {'' if facts['circuit'] else 'not '}in the circuit."
     ]
+    if facts["kind"] != "other" and (channel := _CHANNEL.fullmatch(facts["evidence"])):
+        source, role, place = channel.groups()
+        also = ", and less so for the digits next to those" if facts["kind"] == "dispersive" else ""
+        sentences.append(f"At the {role.replace('_', ' ')}, it {_DOES[source].format(ORDINALS[int(place)])}{also}.")
     for column, sentence in _FACTS.items():
         if isinstance(value := facts.get(column), float):
             value = "" if pd.isna(value) else f"{value:z.3f}"
-        sentences += [sentence.format(value)] if value else []
+        sentences += [sentence.format(value=value, **prompts)] if value else []
     return " ".join(sentences)

@@ -28,7 +28,7 @@ def _edits(test: xr.Dataset) -> Section:
     caption = (
         "Each row is one edit to the programs, in what they write or where they look; a control is a scrambled edit of "
         "the same size. The panels give the change in loss, and the factor on the kernel width and the pseudo-count of "
-        "a simple formula fitted to the edited model. “Predicted” is from the programs alone. Bars are 95% intervals."
+        "the core formula, fitted to the edited model. “Predicted” is from the programs alone. Bars are 95% intervals."
     )
     items: list[Item] = [
         "If the heads' liking for neighbours is the model's kernel, then taking the neighbours out of their programs "
@@ -39,7 +39,7 @@ def _edits(test: xr.Dataset) -> Section:
     ]
     title, used = (
         "Is the heads' dispersion the model's kernel?",
-        terms("program", "neighbours", "width", "pseudo-count"),
+        terms("program", "neighbours", "core formula", "width", "pseudo-count"),
     )
     return Section("edits", title, data_of(test), used, items, conclusions.on_dispersion(test))
 
@@ -67,6 +67,9 @@ def _impulse(controls: xr.Dataset) -> Section:
     )
     items: list[Item] = [Chart("response", plot.impulse(controls), caption)]
     items.append(Evidence(about_controls.about_impulse(controls)))
+    items.append(
+        "These samples cover the whole range, so this width does not compare with one fitted on a narrow density."
+    )
     prompts = controls["impulse"].attrs.get("prompts")
     data = f"{f'{prompts} prompts' if prompts else 'Prompts'}, with numbers drawn uniformly from all the bins."
     title, used = "How does the model respond to one sample?", terms("kernel", "dose", "KDE")

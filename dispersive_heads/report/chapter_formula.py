@@ -8,10 +8,15 @@ from dispersive_heads import plot
 from dispersive_heads.report import conclusions, tables
 from dispersive_heads.report.about_densities import about_format, about_loss, about_width
 from dispersive_heads.report.about_formula import about_formula
+from dispersive_heads.report.about_heads import about_beating_uniform
 from dispersive_heads.report.parts import Chart, Code, Evidence, Folded, Item, Results, Section, Table
-from dispersive_heads.report.phrases import data_of
+from dispersive_heads.report.phrases import data_of, prompt_text
 from dispersive_heads.report.terms import terms
 
+_PARAMETERS = (
+    "Terms can stand in for each other, so an interval that excludes zero does not show that a term is needed; only "
+    "dropping it does, as above. An interval that reaches “inf” belongs to a parameter that these data leave free."
+)
 _ACCOUNTS = {
     "kernel": "the plain KDE",
     "counts_and_gaussian": "exact counts of the samples plus one Gaussian, with no kernel",
@@ -39,22 +44,23 @@ def _prediction(results: Results) -> Section:
     run = results["trajectory"]
     caption = (
         "The first prompt. Move the slider, by mouse or with the arrow keys, to see the prediction after more or fewer "
-        "samples. The ticks below the curve mark the samples read so far."
+        "samples. The ticks below the curve mark the samples read so far, darker where a number is repeated."
     )
-    items: list[Item] = [Chart("prediction", plot.density(run, results.get("fit")), caption)]
+    items: list[Item] = ["The first prompt begins like this:", Code(prompt_text(run))]
+    items += [Chart("prediction", plot.density(run, results.get("fit")), caption)]
     evidence = [about_format(run)] if "format_mass" in run else []
+    evidence += [about_beating_uniform(results["heads"])] if "heads" in results else []
     evidence += [about_loss(results["schedule"])] if "schedule" in results else []
-    items += [Evidence(text)] if (text := " ".join(evidence).strip()) else []
+    items += [Evidence(text)] if (text := " ".join(filter(None, evidence))) else []
     used = terms("prompt", "density", "bin", "KDE", "loss")
     conclusion = conclusions.on_quality(results.get("schedule"))
     return Section("prediction", "What does the model predict?", data_of(run), used, items, conclusion)
 
 
 def _kernel(widths: xr.Dataset, fit: xr.Dataset | None) -> Section:
-    caption = (
-        "The solid line is the fit to the model, and its band is the 95% interval across prompts. The dotted line, "
-        "where there is one, is the null. The dashed line has the slope at which a textbook KDE narrows."
-    )
+    caption = "The solid line is the fit to the model, and its band is the 95% interval across prompts. "
+    caption += "The dotted line is the null. " * ("null_width" in widths)
+    caption += "The dashed line has the slope at which a textbook KDE narrows."
     items: list[Item] = [
         "A KDE is fitted to each of the model's predictions. A fitted width that falls with n does not yet show a "
         "kernel that narrows, because a kernel that never changes, plus a pseudo-count, gives a falling fit too. That "
@@ -65,7 +71,7 @@ def _kernel(widths: xr.Dataset, fit: xr.Dataset | None) -> Section:
     if fit is not None:
         shapes = Chart("kernel", plot.kernel(fit), "The kernel that is fitted to the first prompt, at several n.")
         items.append(Folded("The fitted kernel itself", [shapes]))
-    used = terms("KDE", "kernel", "width", "pseudo-count", "null", "Hellinger distance")
+    used = terms("KDE", "kernel", "width", "bandwidth", "pseudo-count", "null", "Hellinger distance")
     title = "Does its kernel narrow as the list grows?"
     return Section("kernel", title, data_of(widths), used, items, " ".join(conclusions.on_kernel(widths)))
 
@@ -83,7 +89,10 @@ def _formula(formula: xr.Dataset) -> Section:
         )
         items.append(Chart("formula", plot.formula(formula), caption))
     numbers = tables.with_intervals_inline(tables.flat_table(formula, ["parameter"]))
-    items += [Evidence(about_formula(formula)), Folded("The formula in full", [Code(formula.equation), Table(numbers)])]
+    items += [
+        Evidence(about_formula(formula)),
+        Folded("The formula in full", [Code(formula.equation), Table(numbers, {"value": _PARAMETERS})]),
+    ]
     data = data_of(formula)
     if "orders" in formula.attrs:
         data += f" Each prediction is averaged over {formula.orders} orders of its samples."
@@ -102,10 +111,13 @@ def _rivals(compared: xr.Dataset) -> Section:
         "with the parameters fitted at the n before, so that having more parameters is no help by itself."
     )
     caption = (
-        "The residual is the distance left between each fitted account and the model, and lower is better. This "
-        "picture flatters accounts with more parameters, so the conclusion goes by the table."
+        "The residual is the distance left between each account and the model, scored as in the table, and lower is "
+        "better. The lines are means; the table's intervals say which differences are clear."
     )
-    items: list[Item] = [Chart("rivals", plot.accounts(compared), caption), Table(rows, {"advantage": advantage})]
+    items: list[Item] = [
+        Chart("rivals", plot.accounts(compared, carried=compared.sizes["n"] > 1), caption),
+        Table(rows, {"advantage": advantage}),
+    ]
     title, used = "Would another account fit as well?", terms("KDE", "kernel", "Hellinger distance")
     return Section("rivals", title, data_of(compared), used, items, conclusions.on_accounts(compared))
 
@@ -116,8 +128,13 @@ def _path(embedding: xr.Dataset, run: xr.Dataset | None) -> Section:
         "Grey marks are guides: ignorance is the uniform density, the geodesic is the shortest path from there to the "
         "truth, and the thick curve holds the Gaussians that share the truth's mean."
     )
+    caption += " The histogram starts with a pseudo-count in every bin, so it moves slowly." * (
+        "histogram" in embedding["source"]
+    )
     shown = float(embedding["explained"][:2].sum())
-    conclusion = f"This map tests nothing. It shows {shown:.0%} of the variation among these densities."
+    conclusion = (
+        f"This map of one prompt illustrates, and tests nothing. It holds {shown:.0%} of the variation among the paths."
+    )
     data = "The densities that were embedded." if run is None else data_of(run, 1)
     items: list[Item] = [Chart("paths", plot.inpca(embedding), caption)]
     return Section("path", "Which path do its predictions take?", data, terms("InPCA", "density"), items, conclusion)

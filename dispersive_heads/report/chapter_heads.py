@@ -57,6 +57,8 @@ def _circuit(found: xr.Dataset) -> Section:
         items = [
             Chart("heads", plot.head_map(found), the_map, every_head),
             *items,
+            _members(found),
+            Evidence(about_heads.about_extremes(found)),
             Chart("circuit-size", plot.circuit(found), curve),
         ]
         if "kl_removed" in found:
@@ -68,6 +70,24 @@ def _circuit(found: xr.Dataset) -> Section:
             0, "In this search the MLPs were candidates too. They are ablated like heads, and share in the gain."
         )
     return Section("circuit", "Which heads does the task need?", data, used, items, conclusions.on_circuit(found))
+
+
+def _members(found: xr.Dataset) -> Table:
+    rows = tables.with_site_names(tables.heads_table(found, None).query("circuit"), "head")
+    kind = rows["kind"].where(rows.get("settled", rows["circuit"]), rows["kind"] + ", borderline")
+    rows = rows[["head"]].assign(kind=kind, attribution=rows["attribution"].map("{:z.3f}".format))
+    return Table(rows, {"attribution": "In nats. These are all the circuit's heads, the most helpful first."})
+
+
+def _tokens(found: xr.Dataset) -> str:
+    roles = found["query_role"].values.tolist()
+    if "first_digit" not in roles:
+        return "This model reads each number as one token. At the separator that follows, it predicts the next number."
+    return (
+        "This model reads a number one digit at a time, so 49 is two tokens. At the separator it predicts the next "
+        "number's first digit, and at that digit the one after. A head's kernel is therefore over digits, and need not "
+        "be the model's kernel: with two digits, the neighbours of the first digit 4 are the thirties and the fifties."
+    )
 
 
 def _faithfulness(found: xr.Dataset) -> Table:
@@ -84,12 +104,13 @@ def _faithfulness(found: xr.Dataset) -> Table:
 def _cards(results: Results) -> Section:
     found = results["heads"]
     items: list[Item] = [
+        _tokens(found),
         Evidence(f"{about_heads.about_kinds(found)} {about_heads.about_narrowing(found)}"),
         Menu("head", "The card of head", cards(found, results.get("sweep"), results.get("controls"))),
     ]
     prompts = f"{found.sizes['kernel_prompt']} prompts" if "kernel_prompt" in found.sizes else "Prompts"
     data = f"{prompts}, with numbers drawn uniformly from all the bins, up to n = {int(found['n'].max())}."
-    used = terms("dispersive", "neighbours", "logit", "false-discovery rate")
+    used = terms("token", "dispersive", "neighbours", "logit", "false-discovery rate")
     return Section("cards", "What does each head do?", data, used, items, conclusions.on_head_kernels(found))
 
 

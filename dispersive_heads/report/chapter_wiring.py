@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import xarray as xr
 
 from dispersive_heads import plot
+from dispersive_heads.heads.summary import head_names
 from dispersive_heads.report import about_wiring, conclusions, tables
 from dispersive_heads.report.about_explanation import about_carriers_of_narrowing, about_order
 from dispersive_heads.report.parts import Chart, Evidence, Folded, Item, Results, Section, Table
-from dispersive_heads.report.phrases import data_of
+from dispersive_heads.report.phrases import data_of, heads_called
 from dispersive_heads.report.terms import terms
 
 
@@ -74,6 +75,8 @@ def _narrowing(traced: xr.Dataset) -> Section:
         )
         items.append(Chart("narrowing", plot.narrowing(traced), caption))
     items.append(Evidence(about_carriers_of_narrowing(traced)))
+    if "sink_carrier" in traced and (names := head_names(traced["sink_carrier"])):
+        items.append(f"The sink is edited in {heads_called(names)}. They were chosen for this, apart from any circuit.")
     data = f"{data_of(traced, traced['width'].prompts, with_lengths=False)} The parts were chosen on other prompts."
     used = terms("sink", "patching", "MLP", "width")
     conclusion = " ".join(conclusions.on_narrowing(traced))

@@ -4,10 +4,11 @@ import xarray as xr
 
 from dispersive_heads.heads.summary import head_names
 from dispersive_heads.report.about_heads import site_name
-from dispersive_heads.report.phrases import heads_called, listed, members_of, spans
+from dispersive_heads.report.phrases import heads_called, listed, members_of, opening_token, spans
 from dispersive_heads.stats.wording import counted, stated
 
 EARLIER_SEARCH = "An earlier version saved this search, with intervals that are too narrow, so it is untested."
+_NO_TERM = "No single term is shown to be needed, perhaps because the others can stand in for it."
 _DOSE = {
     "no dispersive heads": "There are no dispersive heads, so there is nothing to test.",
     "no working dose": "Whether the dispersive heads set the kernel's width is untested: the model fails at each dose.",
@@ -51,7 +52,7 @@ def on_formula(formula: xr.Dataset) -> str:
     if not formula["follows_account"]:
         return "The model is not shown to follow a formula made of a kernel and a pseudo-count."
     needed = [str(term).replace("_", " ") for term in formula["term"].values[formula["earns"].values]]
-    terms = f"It clearly needs these terms: {listed(needed)}." if needed else "No single term is shown to be needed."
+    terms = f"It clearly needs these terms: {listed(needed)}." if needed else _NO_TERM
     narrows = "Its kernel narrows as n grows." if formula["narrows"] else "Its kernel is not shown to narrow."
     return (
         "One formula describes part of what the model predicts on held-out prompts. It is "
@@ -66,7 +67,11 @@ def on_accounts(compared: xr.Dataset) -> str:
 
     better = "No rival is shown to describe the model better than the plain kernel, which does not prove the kernel."
     if compared["beats_kernel"].any():
-        better = f"The plain kernel is not the best description of the model: it is beaten by {those('beats_kernel')}."
+        best = compared.isel(
+            account=int(compared["carried_advantage"].where(compared["beats_kernel"]).argmax("account"))
+        )
+        margin = stated(best, "carried_advantage", ".3f")
+        better = f"The plain kernel is clearly beaten by {those('beats_kernel')}, with an advantage of up to {margin}."
     return f"{better} It does beat {those('loses_to_kernel')}." if compared["loses_to_kernel"].any() else better
 
 
@@ -82,8 +87,8 @@ def on_circuit(found: xr.Dataset) -> str:
     return (
         f"A circuit of {members_of(found)} keeps {stated(found, 'kept', '.0%')} of the gain on its own, and "
         f"{dispersive or 'none'} of its heads {'are' if dispersive > 1 else 'is'} dispersive. Keeping the gain is not "
-        f"the same as reproducing the model: the circuit {closeness}gives a kernel {stated(found, 'width_ratio')} "
-        "times as wide as the model's."
+        f"the same as reproducing the model: the circuit {closeness}gives a fitted kernel "
+        f"{stated(found, 'width_ratio')} times as wide as the model's."
     )
 
 
@@ -115,7 +120,8 @@ def on_sweep(effects: xr.Dataset) -> str:
 def on_head_kernels(found: xr.Dataset) -> str:
     if not (count := int((found["kind"] == "dispersive").sum())):
         return "No head is dispersive."
-    those = f"The model has {counted(count, 'dispersive head')}."
+    inside = int((found["circuit"] & (found["kind"] == "dispersive")).sum())
+    those = f"The model has {counted(count, 'dispersive head')}, {inside} of them in the circuit."
     if "narrows" not in found:
         return f"{those} Whether their own kernels narrow as n grows is untested."
     if not found["narrows"].any():
@@ -136,13 +142,13 @@ def on_narrowing(traced: xr.Dataset) -> tuple[str, str]:
     """Whether repeats sharpen the prediction, and what carries that."""
     if not traced["narrows"]:
         return "Repeating the same numbers is not shown to sharpen the prediction.", "So there is nothing to trace."
-    cause = "Attention to the prompt's first token is not shown to be the cause."
+    cause = f"Attention to {opening_token(traced)} is not shown to be the cause."
     if "sinks" in traced["intervention"] and traced["carries"].sel(intervention="sinks"):
         share = stated(traced.sel(intervention="sinks").isel(direction=0), "carried", ".0%")
         cause = (
-            f"Making {counted(int(traced['sink_carrier'].sum()), 'head')} attend less to the prompt's first token "
-            f"reproduces {share} of that change on {traced['width'].prompts} prompts, clearly more than in random "
-            "heads."
+            f"Heads rest spare attention on {opening_token(traced)}. On {traced['width'].prompts} prompts, moving it "
+            f"to the numbers in {counted(int(traced['sink_carrier'].sum()), 'chosen head')} gives {share} of that "
+            "sharpening; random heads give less."
         )
     return "Repeating the same numbers does sharpen the prediction.", cause
 
@@ -197,8 +203,8 @@ def on_impulse(controls: xr.Dataset) -> str:
         return "The response to one sample is untested in this result."
     model = controls.isel(run=0).sel(n=controls["n"].max())
     return (
-        f"After {int(model['n'])} uniform samples, {stated(model, 'impulse_mass', '.0%')} of the prediction follows "
-        "where they fell. In a KDE all of it does."
+        f"After {int(model['n'])} uniform samples, the response has a total weight of {stated(model, 'impulse_mass')}, "
+        "on a scale where ignoring the samples gives 0 and a KDE gives 1."
     )
 
 
@@ -214,7 +220,8 @@ def on_links(correlation: xr.Dataset | None, slopes: xr.Dataset | None) -> str:
     if slopes is not None and slopes["p"].count():
         count = int(slopes["significant"].sum())
         sentences.append(
-            f"Small doses move the fitted kernel in {counted(count, 'head')}, if only by sharpening the prediction."
+            f"Small doses of {counted(count, 'head')} move the fitted kernel. That does not show that they set it, "
+            "because any head that sharpens the whole prediction would do so too."
             if count
             else "No head is shown to move the fitted kernel under small doses."
         )

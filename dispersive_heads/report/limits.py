@@ -13,7 +13,7 @@ _STAGES = {
     "formula": "a formula for the predictions",
     "heads": "the search for a circuit",
     "programs": "programs for the heads",
-    "wiring": "the wiring between the heads",
+    "wiring": "the edges between the circuit's heads",
     "narrowing": "what sharpens the prediction",
     "controls": "the controls",
 }

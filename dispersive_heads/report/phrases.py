@@ -7,9 +7,10 @@ from typing import Any
 
 import xarray as xr
 
+from dispersive_heads.format import Format
 from dispersive_heads.stats.wording import counted
 
-MOST_LISTED_LENGTHS = 6
+MOST_LISTED_LENGTHS = SHOWN_NUMBERS = 6
 _RANGE, _NUMBER = r"\(([\d.]+), ([\d.]+)\)", r"([\d.]+)"
 _TARGETS = {
     rf"gaussian\(mean={_NUMBER}, sd={_NUMBER}\)": "one Gaussian, of mean {:g} and standard deviation {:g}",
@@ -29,6 +30,12 @@ def listed(words: Iterable[Any]) -> str:
 def heads_called(names: list[str]) -> str:
     """As in "heads 7.2 and 10.2". The page links the names that follow the word "head" to their cards."""
     return f"head{'s' * (len(names) > 1)} {listed(names)}" if names else "none"
+
+
+def by_attribution(found: xr.Dataset, chosen: xr.DataArray) -> list[str]:
+    """The names of some of a search's heads, the most helpful first."""
+    ranked = found["attribution"].where(chosen).transpose("layer", "head").to_series().dropna().sort_values()
+    return [f"{layer}.{head}" for layer, head in ranked.index[::-1]]
 
 
 def members_of(found: xr.Dataset) -> str:
@@ -55,6 +62,19 @@ def spans(widths: xr.Dataset, verdict: str) -> str:
 def task_of(result: xr.Dataset) -> dict[str, Any]:
     """Empty for a result of version 0.1."""
     return json.loads(result.attrs.get("task", "{}"))
+
+
+def prompt_text(run: xr.Dataset) -> str:
+    """How the first prompt begins, without any special token."""
+    format = Format(**task_of(run).get("format", {}))
+    numerals = format.numerals(len(str(run.sizes["bin"] - 1)))
+    values = run["samples"].values.ravel()[: min(SHOWN_NUMBERS, run.sizes["sample"])]
+    return format.prefix + "".join(numerals[value] + format.separator for value in values)
+
+
+def opening_token(result: xr.Dataset) -> str:
+    start = json.loads(result.attrs.get("prompt_start", "[]"))
+    return f"the {start[0]} token that opens the prompt" if start else "the prompt's first token"
 
 
 def target_of(result: xr.Dataset) -> str:

@@ -1,6 +1,7 @@
 """The commands that make a report's results again, and the settings that were recorded."""
 
 import json
+import re
 import shlex
 from typing import Any
 
@@ -12,6 +13,7 @@ from dispersive_heads.provenance import IDENTITY
 from dispersive_heads.report.parts import Code, Item, Results
 from dispersive_heads.report.phrases import is_drawn, target_of, task_of
 
+_ENVIRONMENT = "python3 -m venv .venv && . .venv/bin/activate"
 PINNED = ("transformer-lens", "transformers", "torch")
 
 
@@ -31,15 +33,18 @@ def how_to_rerun(results: Results, job: Job | None, source: str) -> list[Item]:
     library = f"dispersive-heads {versions.get('dispersive-heads', '')}".strip()
     items: list[Item] = [
         f"These results are from the Python library {library}. Ask their sender for the library's source folder, and "
-        "run this there, with Python 3.11 or later, in a new virtual environment:"
+        "run this there, with Python 3.11 or later:"
     ]
     typed = _typed(results, job, source)
     commands = typed or ([_rebuilt(results, job)] if job else [])
-    items.append(Code("\n".join([shlex.join(["pip", "install", ".", *pins]), *commands])))
+    items.append(Code("\n".join([_ENVIRONMENT, shlex.join(["pip", "install", ".", *pins]), *commands])))
     if not commands:
         items.append("No command was recorded for these results. The settings below say how they were made.")
     elif not typed:
         items.append("That command is put together from the settings that were recorded.")
+    revision = str(first.attrs.get("revision", ""))
+    if commands and re.fullmatch(r"[0-9a-f]{40}", revision) and "--revision" not in commands[0]:
+        items.append(f"To be sure of the same weights if the model has since been updated, add --revision {revision}.")
     if commands and not is_drawn(first):
         items.append(f"It also needs the numbers in {target_of(first) or 'the same file'}, read in the same way.")
     if commands:

@@ -10,8 +10,11 @@ DEFINITIONS = {
     "loss": "How badly the model predicts: the cross-entropy of its density to the truth, or to the next sample where "
     "the truth is unknown. It is measured in nats (natural-log units), and lower is better.",
     "kernel": "The bump of a KDE. The fitted kernel is the bump with which a KDE comes closest to the model's density.",
-    "width": "How far a kernel reaches: the mean distance of its weight from the sample. The bandwidth, its standard "
-    "deviation, is a second such measure. The shape is 2 for a Gaussian bump, and less for a more pointed one.",
+    "width": "How far a kernel reaches: the mean distance of its weight from the sample. The fitted width is that of "
+    "the fitted kernel, and anything that flattens the prediction raises it. Other widths on this page are of other "
+    "kernels or other prompts, and do not compare with it.",
+    "bandwidth": "The kernel's standard deviation, which can far exceed the range of the numbers when the prediction "
+    "is nearly flat. The kernel's shape is 2 for a Gaussian bump, and less for a more pointed one.",
     "pseudo-count": "A few imagined samples, spread evenly over all the bins. Real samples outweigh them as n grows, "
     "so the prediction sharpens even if the kernel never changes.",
     "null": "A stand-in that cannot have the effect in question. The model must beat it before the effect is claimed.",
@@ -31,15 +34,18 @@ DEFINITIONS = {
     "it is lost when they are ablated. The model's other parts, such as its MLPs, stay on.",
     "attribution": "A gradient's estimate of how much of the gain, in nats, is owed to a head. The search starts from "
     "it, but the circuit is chosen and judged by real ablation.",
-    "dispersive": "A head that favours a number or digit that it has seen and, less strongly, those on either side, "
-    "as a kernel does. An induction head favours exact matches only. A kind is settled if the intervals allow no "
-    "other.",
+    "dispersive": "A head that favours a number or digit that it has seen, and clearly also those on either side, each "
+    "at least a tenth as much. An induction head favours exact matches only. A head's kind is settled if the intervals "
+    "allow no other, and borderline otherwise.",
+    "token": "A piece of text that the model reads as one unit.",
+    "core formula": "The formula cut down to a kernel and a pseudo-count. Its kernel's width leaves out the flat part, "
+    "which the fitted width includes.",
     "logit": "The model's raw score for a token, before scores are turned into probabilities.",
     "false-discovery rate": "A guard for testing many heads at once: at 5%, about one in twenty of those that pass "
     "may be there by chance.",
     "program": "A few lookup tables that stand in for a head. They read the prompt's tokens, and nothing in the model.",
     "KL divergence": "How far a changed model's density is from the original's, in nats; 0 means the same.",
-    "sink": "The prompt's first token, on which a head rests the attention that it gives to no number.",
+    "sink": "The token that opens the prompt, usually a special one. A head rests its spare attention there.",
     "patching": "Giving a part of the model the output that it had on another prompt, to see what that carries over.",
     "MLP": "The part of each layer that works on one token at a time, without attention.",
     "neighbours": "The numbers or digits on either side of one that was seen. Favouring them makes a head dispersive.",

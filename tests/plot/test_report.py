@@ -55,7 +55,7 @@ def test_the_report_draws_offline_and_keeps_text_as_text(folder, results):
 def test_what_extract_and_fit_wrote_is_reported_under_any_name(results, tmp_path):
     for name, said in (("trajectory", "These results are too few"), ("fit", "The kernel is not shown to narrow")):
         dh.save(results[name].isel(prompt=[0, 1]), file := tmp_path / f"my {name}.nc")
-        assert write_report(file)[0].startswith(said)
+        assert write_report(file)[-1].startswith(said)
         assert 'id="prediction"' in page_of(file).read_text("utf-8")
     dh.save(results["sweep"], tmp_path / "other.nc")
     with pytest.raises(dh.InputError, match="not from `extract` or `fit`"):
