@@ -98,5 +98,7 @@ def _measure(
     strengths = np.where(alone[:, None], 1 - soft, soft).reshape(-1, *trial.shape)
     pdf, gradient = differentiate(trial.probe, trial.gate, trial.loss, strengths, trial.done)
     gradient, cost = gradient.reshape(soft.shape), trial.cost(pdf[None])[0]
-    missing = np.where(alone, cost, trial.gain - cost) - (gradient * (sharp - soft)).sum(-1)
+    missing = np.where(alone, cost, trial.gain - cost)
+    if trial.loss.to_nearest is None:  # otherwise the gradient is of more than the cost, and cannot extrapolate it
+        missing -= (gradient * (sharp - soft)).sum(-1)
     return 1 - missing / mean_gain, gradient
