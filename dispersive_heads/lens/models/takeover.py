@@ -45,13 +45,16 @@ AttentionMaskInterface.register(IMPLEMENTATION, lambda *_, local_size=None, **__
 
 
 class _FromSdpa(TorchFunctionMode):
+    """Takes only the first call. A later one is a hook's, which may be running the layer again."""
+
     def __init__(self, attend: Callable, kv_heads: int) -> None:
         super().__init__()
-        self._attend, self._kv_heads = attend, kv_heads
+        self._attend, self._kv_heads, self._taken = attend, kv_heads, False
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if function is nn.functional.scaled_dot_product_attention:
+        if function is nn.functional.scaled_dot_product_attention and not self._taken:
+            self._taken = True
             q, k, v = args
             copies = k.shape[1] // self._kv_heads  # the model may have repeated each for its group of heads
             return self._attend(q, k[:, ::copies], v[:, ::copies], kwargs.get("attn_mask"), scale=kwargs.get("scale"))
