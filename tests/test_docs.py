@@ -3,10 +3,12 @@
 import functools
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import planted
+import plotly.graph_objects as go
 import pytest
 
 import dispersive_heads as dh
@@ -23,9 +25,10 @@ FEWER_PROMPTS = 8
 SMALL = {
     "dose_slopes": {"prompts": 4},
     "extract": {"orders": 2},
-    "find_heads": {"prompts": 4},
+    "find_heads": {"prompts": 4, "seeds": 2},
     "head_kernels": {"prompts": 8},
     "kernel_controls": {"prompts": 2},
+    "trace_circuit": {"prompts": 4, "leaders": 4, "steps": 1},
     "trace_narrowing": {"few": 2, "repeats": 3, "count": 2, "prompts": 2, "orders": 1},
     "trace_order": {"length": 4, "count": 2, "prompts": 2},
 }
@@ -57,13 +60,22 @@ def shrunk(function, limits):
     return call
 
 
+@pytest.fixture(scope="module")
+def stand_ins():
+    """A small model that does the task, in place of the download, and verbs with small options."""
+    model = planted.build("digits+text")
+    verbs = {name: shrunk(getattr(dh, name), limits) for name, limits in SMALL.items()}
+    # Several pages start from the same search, which is the slowest call of all.
+    verbs["find_heads"] = functools.cache(functools.partial(verbs["find_heads"], lengths=[8]))
+    return verbs | {"load_model": lambda *_, **__: model}
+
+
 @pytest.fixture
-def small(tmp_path, monkeypatch):
-    """A small model that does the task, in place of the download, and small options."""
+def small(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(dh, "load_model", lambda *_, **__: planted.build("digits+text"))
-    for name, limits in SMALL.items():
-        monkeypatch.setattr(dh, name, shrunk(getattr(dh, name), limits))
+    monkeypatch.setattr(go.Figure, "show", lambda _: None)
+    for name, verb in stand_ins.items():
+        monkeypatch.setattr(dh, name, verb)
     (tmp_path / "mine.csv").write_text(
         "id,height\n" + "".join(f"{i},{x:.2f}\n" for i, x in enumerate(np.linspace(1.5, 2, 60)))
     )
@@ -82,6 +94,13 @@ def test_examples_run(page, small):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     assert [name for name in [*dh.__all__, *dh.plot.__all__] if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []
+
+
+def test_the_generated_page_matches_the_docstrings():
+    generator = runpy.run_path(str(ROOT / "docs/tools/api.py"))
+    assert (ROOT / "docs/api.md").read_text("utf-8") == generator["page"](), "run: python docs/tools/api.py"
+    members = {name: each for section in generator["public_names"]().values() for name, each in section.items()}
+    assert [name for name, each in members.items() if not each.__doc__] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

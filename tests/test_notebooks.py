@@ -26,8 +26,8 @@ def test_a_notebook_runs_and_its_export_draws_offline(path, tmp_path, monkeypatc
         "<!doctype html><meta charset='utf-8'>" + exporter.from_notebook_node(notebook)[0], "utf-8"
     )
     drawing = [cell.source for cell in code if cell.source.splitlines()[-1].startswith("dh.plot.")]
-    views = sum("dh.plot.attention" in source for source in drawing)
+    views = sum('by="token"' in source for source in drawing)
     with browser.opened(tmp_path / "page.html") as page:
         browser.assert_drawn(page, len(drawing) - views, views)
-        if any("dh.plot.density" in source for source in drawing):
+        if any("dh.plot.density" in source and "n=" not in source.splitlines()[-1] for source in drawing):
             browser.assert_slider_moves(page)

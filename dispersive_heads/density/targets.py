@@ -35,6 +35,7 @@ def _range(name: str, value: Parameter, *, positive: bool = False) -> tuple[floa
 
 
 def gaussian(mean: Parameter = 50, sd: Parameter = 4.29, *, digits: int = 2) -> Target:
+    """A normal density, cut to the domain. A parameter given as `(low, high)` is drawn afresh for each prompt."""
     bins, means, sds = bins_for(digits), _range("mean", mean), _range("sd", sd, positive=True)
     return Target(
         f"gaussian(mean={mean}, sd={sd})",

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from dispersive_heads.density.kernel import LEAST_WIDTH
 from dispersive_heads.errors import InputError, one_of, require_result
+from dispersive_heads.heads.ablate.faithfulness import SHARES
 from dispersive_heads.heads.ablate.loss import Loss, loss_measure
 from dispersive_heads.heads.settings import differences
 from dispersive_heads.io.identity import differing_entry, differing_inputs
@@ -24,8 +25,6 @@ from dispersive_heads.stats.intervals import (
 from dispersive_heads.stats.significance import FALSE_DISCOVERY_RATE, q_values
 from dispersive_heads.stats.wording import counted, stated
 
-# A search's shares are ratios of two means over the prompts: each with its denominator.
-SHARES = {"kept": "gain", "lost": "gain", "kl_removed": "kl"}
 # Prompts that agree exactly make any trifle significant, even one that is only rounding.
 LEAST_DIFFERENCE = 1e-4
 
@@ -33,8 +32,8 @@ LEAST_DIFFERENCE = 1e-4
 def compare(results: Mapping[str, xr.Dataset], *, baseline: str | None = None) -> xr.Dataset:
     """How two or more sweeps, or searches, differ: base against instruct, checkpoints, formats or ablation methods.
 
-    Each difference is taken on the same prompt and then averaged, which gives much narrower intervals than those of the
-    results themselves. The intervals cover the choice of prompts, but not that of the donors or of a circuit's heads.
+    Each difference is taken on the same prompt and then averaged, which removes the noise that the results
+    share. The intervals cover the choice of prompts, but not that of the donors or of a circuit's heads.
 
     A difference is due to everything in which the results differ, so read `differences` before you name its cause.
     Two models often start their prompts with different BOS tokens, for example. Comparing head by head assumes that the

@@ -35,6 +35,7 @@ class _Order:
 _ORDERS = (
     _Order("difference", "differs", by_size=True),
     _Order("effect", "clear", by_size=True),
+    _Order("score", "chosen", by_size=True),
     _Order("slope", "significant", by_size=True),
     _Order("leading_correlation", "stands_out", by_size=True),
     _Order("correlation", "significant", by_size=True),
@@ -58,7 +59,7 @@ def table(
 
     | result | first | then by |
     | --- | --- | --- |
-    | `sweep`, `patch_paths` | those that clearly raise the loss | the `effect` on the loss |
+    | `sweep`, `patch_paths`, `trace_circuit` | those that clearly raise the loss | the `effect` on the loss |
     | the same, for another `measure` | `clear` | the size of the `effect` |
     | `find_heads`, `trace_order` | `circuit`, `carrier` | `attribution` |
     | `head_kernels` | the dispersive heads | `dispersion` |
