@@ -18,6 +18,11 @@ def test_both_model_classes_give_a_job_the_same_numbers(name):
     np.testing.assert_allclose(first, last, **jobs.TOLERANCE)
 
 
+def test_a_briefly_trained_model_gets_a_whole_search():
+    model = dh.load_model(jobs.trained_checkpoint(), tokenizer=tiny.tokenizer())
+    assert np.isfinite(jobs.SEARCH["find_heads"](model)[-1])
+
+
 def test_checkpoints_with_the_same_weights_are_noticed_and_searched_once(hub, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "analyses")
     script = importlib.import_module("checkpoints")
