@@ -74,7 +74,8 @@ def lens_forward(model, layer, head, mean):
         z[:, :, head] = mean[: z.shape[1]]
         return z
 
-    return lambda tokens: model.run_with_hooks(tokens, fwd_hooks=[(f"blocks.{layer}.attn.hook_z", ablate)])
+    hooks = [(f"blocks.{layer}.attn.hook_z", ablate)]
+    return torch.no_grad()(lambda tokens: model.run_with_hooks(tokens, fwd_hooks=hooks))
 
 
 def nnsight_forward(traced, layer, head, mean):

@@ -1,100 +1,220 @@
-"""Time and peak memory of the public functions, on a job and on one ten times its size."""
+"""Time and peak memory of every public function and command, on a job and on a larger one; and of each notebook.
+
+Times are on one thread. What a job is given is made before its clock starts, and each job has prompts and donors of its
+own, so that it gains nothing from what an earlier one left behind.
+"""
 
 import argparse
-import functools
+import inspect
+import itertools
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 
-from common import DEFAULT_MODEL, table
-from timing import timed
+import transformers
+from common import DEFAULT_MODEL, model_named, table
+from timing import python, timed, use_one_thread
 
 import dispersive_heads as dh
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default=DEFAULT_MODEL)
-parser.add_argument("--only", default="", help="run the jobs whose name holds this")
-args = parser.parse_args()
-
-loading = timed(lambda: dh.load_model(args.model))
-model = loading.value
-first, second = (timed(lambda: dh.extract(model, [49, 52])) for _ in range(2))
-print(f"load_model {loading.seconds:.1f} s; the first call's parity check {first.seconds - second.seconds:.2f} s\n")
+LENGTHS = [4, 8, 16, 32]
+NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+RUN_NOTEBOOK = "import sys, nbclient, nbformat; nbclient.execute(nbformat.read(sys.argv[1], 4), cwd=sys.argv[2])"
+EXPERTS = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=6, num_attention_heads=8, num_local_experts=8)
+seeds = itertools.count(100)
 
 
-@functools.cache
-def drawn(count, prompts=1, digits=2):
+def drawn(count=32, prompts=1, digits=2):
     unit = 10**digits / 100
-    return dh.targets.gaussian((25 * unit, 75 * unit), (2 * unit, 8 * unit), digits=digits).sample(
-        count, prompts=prompts, seed=7
-    )
+    target = dh.targets.gaussian((25 * unit, 75 * unit), (2 * unit, 8 * unit), digits=digits)
+    return target.sample(count, prompts=prompts, seed=next(seeds))
 
 
-@functools.cache
-def smooth(count, prompts=1, digits=2):
+def smooth(count, prompts=1, digits=2, lengths=None):
     """A stand-in for a trajectory that no kernel fits exactly."""
     samples = drawn(count, prompts, digits)
-    kde = dh.estimators.kde(samples, "scott")
-    return kde.assign(pdf=0.8 * kde.pdf + 0.2 * dh.estimators.histogram(samples, 0.1).pdf)
+    kde = dh.estimators.kde(samples, "scott", lengths=lengths)
+    return kde.assign(pdf=0.8 * kde.pdf + 0.2 * dh.estimators.histogram(samples, 0.1, lengths=lengths).pdf)
 
 
-def correlate(prompts):
-    activity = dh.head_activity(model, drawn(32, prompts), progress=False)
-    return dh.correlate(activity, dh.fit_kernel(smooth(32, prompts).sel(n=activity.n)))
+def density_jobs(folder):
+    """By name: two sizes, and a function from a size to the call that is timed."""
+
+    def fit(count):
+        return dh.fit_kernel(smooth(count, 4))
+
+    def saved(prompts):
+        dh.save(smooth(200, prompts), path := folder / f"{prompts}.nc")
+        return path
+
+    def listed(rows):
+        (path := folder / f"{rows}.csv").write_text("id,height\n" + "1,172.5\n" * rows)
+        return path
+
+    def two(prompts):
+        run = smooth(200, prompts)
+        return {"model": run, "kde": dh.estimators.kde(run)}
+
+    long, many = (200, 2000), (6, 60)
+    return {
+        "fit_kernel, samples": (long, lambda n: partial(dh.fit_kernel, smooth(n))),
+        "fit_kernel, three-digit samples": ((20, 200), lambda n: partial(dh.fit_kernel, smooth(n, digits=3))),
+        "compare_accounts, samples": ((20, 200), lambda n: partial(dh.compare_accounts, smooth(n))),
+        "fit_formula, prompts": (many, lambda p: partial(dh.fit_formula, smooth(32, p, lengths=LENGTHS))),
+        "schedule, samples": ((20, 200), lambda n: partial(dh.schedule, fit(n))),
+        "fisher_intervals, samples": ((20, 200), lambda n: partial(dh.fisher_intervals, fit(n), 1000)),
+        "kde, samples": (long, lambda n: partial(dh.estimators.kde, drawn(n))),
+        "histogram, samples": (long, lambda n: partial(dh.estimators.histogram, drawn(n))),
+        "gaussian_mixture, samples": (long, lambda n: partial(dh.estimators.gaussian_mixture, drawn(n))),
+        "trajectory, samples": (long, lambda n: partial(dh.trajectory, smooth(n).pdf.values, drawn(n))),
+        "score, prompts of 200": (many, lambda p: partial(dh.score, smooth(200, p))),
+        "compare, prompts of 200": (many, lambda p: partial(dh.compare, two(p))),
+        "inpca, prompts of 200": (many, lambda p: partial(dh.inpca, smooth(200, p))),
+        "meta_inpca, prompts of 200": (many, lambda p: partial(dh.meta_inpca, two(p))),
+        "plot.density, samples": (long, lambda n: partial(dh.plot.density, smooth(n))),
+        "save, prompts of 200": (many, lambda p: partial(dh.save, smooth(200, p), folder / f"saved-{p}.nc")),
+        "load, prompts of 200": (many, lambda p: partial(dh.load, saved(p))),
+        "read_samples, rows": (
+            (100_000, 1_000_000),
+            lambda rows: partial(dh.read_samples, listed(rows), column="height", value_range=(100, 200)),
+        ),
+    }
 
 
-def round_trip(run):
-    with tempfile.TemporaryDirectory() as folder:
-        dh.save(run, Path(folder, "run.nc"))
-        return dh.load(Path(folder, "run.nc"))
+def model_jobs(name, folder):
+    def on(verb, *arguments, model=None, **options):
+        """With a seed of its own, if the verb draws anything."""
+        own = {"seed": next(seeds), "progress": False}
+        own = {key: value for key, value in own.items() if key in inspect.signature(verb).parameters}
+        dh.extract(model := model or model_named(name), [49, 52, 50])  # the first call also checks the fast path
+        return partial(verb, model, *arguments, **own | options)
+
+    def heads():
+        layers = model_named(name).cfg.n_layers
+        return [(layer, 0) for layer in sorted({step * (layers - 1) // 4 for step in range(5)})]
+
+    def prefix(words):
+        return dh.Format(prefix="Here is a word. " * (words // 4) + "Readings: ")
+
+    def correlate(prompts):
+        samples = drawn(prompts=prompts)
+        fit = dh.fit_kernel(dh.extract(model_named(name), samples, lengths=LENGTHS))
+        return partial(dh.correlate, dh.head_activity(model_named(name), samples), fit)
+
+    @cache
+    def experts():
+        """A mixture of experts with random weights."""
+        tokenizer = model_named(name).tokenizer
+        config = transformers.MixtralConfig(vocab_size=len(tokenizer), num_key_value_heads=2, **EXPERTS)
+        for part in (transformers.AutoModelForCausalLM.from_config(config), tokenizer):
+            part.save_pretrained(folder / "experts")
+        return dh.load_model(str(folder / "experts"))
+
+    found = cache(lambda: dh.find_heads(model_named(name), prompts=8))
+    programs = cache(lambda: dh.fit_programs(model_named(name), heads(), drawn(prompts=16)))
+    short, few, some = (20, 200), (2, 20), (8, 80)
+    return {
+        "load_model": ((1,), lambda _: partial(dh.load_model, name)),
+        "extract, samples": (short, lambda n: on(dh.extract, drawn(n))),
+        "extract, long prompts": ((200, 2000), lambda n: on(dh.extract, drawn(n))),
+        "extract, prompts": ((1, 64), lambda p: on(dh.extract, drawn(prompts=p), lengths=LENGTHS)),
+        "extract, three-digit samples": ((4, 40), lambda n: on(dh.extract, drawn(n, digits=3))),
+        "extract, words of prefix": ((60, 600), lambda words: on(dh.extract, drawn(), format=prefix(words))),
+        "extract, orders": (few, lambda k: on(dh.extract, drawn(), lengths=[8, 32], orders=k)),
+        "extract, samples on a mixture of experts": (short, lambda n: on(dh.extract, drawn(n), model=experts())),
+        "token_table, samples": (short, lambda n: on(dh.token_table, drawn(n))),
+        "cache, samples": (short, lambda n: on(dh.cache, drawn(n), "blocks.1.attn.hook_z")),
+        "attention, samples": (short, lambda n: on(dh.attention, drawn(n), heads())),
+        "plot.attention, samples": (short, lambda n: partial(dh.plot.attention, on(dh.attention, drawn(n), heads())())),
+        "direct_effects, prompts": (few, lambda p: on(dh.direct_effects, drawn(prompts=p))),
+        "layer_lens, prompts": (few, lambda p: on(dh.layer_lens, drawn(prompts=p))),
+        "head_activity, prompts": (few, lambda p: on(dh.head_activity, drawn(prompts=p))),
+        "correlate, prompts": ((12, 120), correlate),
+        "head_kernels, prompts": (some, lambda p: on(dh.head_kernels, prompts=p)),
+        "weight_kernels": ((1,), lambda _: on(dh.weight_kernels)),
+        "sweep, prompts for five heads": (few, lambda p: on(dh.sweep, drawn(prompts=p), heads=heads())),
+        "table, prompts": (few, lambda p: partial(dh.table, on(dh.sweep, drawn(prompts=p), heads=heads())())),
+        "patch_paths, prompts for five senders": (
+            few,
+            lambda p: on(dh.patch_paths, drawn(prompts=p), receiver="logits", senders=heads()),
+        ),
+        "evaluate_circuit, prompts": (few, lambda p: on(dh.evaluate_circuit, heads(), drawn(prompts=p))),
+        "find_heads, prompts": (some, lambda p: on(dh.find_heads, prompts=p)),
+        "trace_circuit, prompts": ((4, 40), lambda p: on(dh.trace_circuit, found(), prompts=p)),
+        "kernel_controls, prompts": (few, lambda p: on(dh.kernel_controls, found(), prompts=p)),
+        "dose_slopes, prompts": (some, lambda p: on(dh.dose_slopes, prompts=p)),
+        "fit_programs, prompts": (some, lambda p: on(dh.fit_programs, heads(), drawn(prompts=p))),
+        "edit_programs": ((1,), lambda _: partial(dh.edit_programs, programs(), writes=0)),
+        "evaluate_programs, prompts": (few, lambda p: on(dh.evaluate_programs, programs(), drawn(prompts=p))),
+        "dispersion_test, prompts": (few, lambda p: on(dh.dispersion_test, programs(), drawn(prompts=p))),
+        "trace_order, prompts": (few, lambda p: on(dh.trace_order, prompts=p)),
+        "trace_narrowing, prompts": (few, lambda p: on(dh.trace_narrowing, prompts=p)),
+    }
 
 
-def read(rows):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "mine.csv").write_text("id,height\n" + "1,172.5\n" * rows)
-        return dh.read_samples(Path(folder, "mine.csv"), column="height", value_range=(100, 200))
+def command_jobs(name, folder):
+    def command(*arguments):
+        return partial(python, "-m", "dispersive_heads", *arguments)
+
+    def on_model(verb, prompts, *options):
+        out = folder / (f"{verb}-{prompts}" + (".nc" if verb == "extract" else ""))
+        return command(verb, "--model", name, "--prompts", prompts, "--out", out, *options)
+
+    def stored(prompts):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        dh.save(on_disk := dh.extract(model_named(name), drawn(prompts=prompts)), own / "trajectory.nc")
+        dh.save(dh.fit_kernel(on_disk), own / "fit.nc")
+        return own
+
+    sizes = (2, 20)
+    jobs = {
+        "command extract, prompts": (sizes, lambda p: on_model("extract", p, "--lengths", "4,8,16,32")),
+        "command sweep, prompts for two heads": (sizes, lambda p: on_model("sweep", p, "--heads", "0.0,1.0")),
+        "command fit, prompts": (
+            sizes,
+            lambda p: command("fit", stored(p) / "trajectory.nc", "--out", folder / f"{p}-fit.nc"),
+        ),
+        "command report, prompts": (sizes, lambda p: command("report", stored(p))),
+        "command run --quick": ((1,), lambda _: command("run", "--quick", "--model", name, "--out", folder / "quick")),
+        "command run in full": ((1,), lambda _: command("run", "--model", name, "--out", folder / "run")),
+    }
+    return jobs | {
+        f"notebook {path.stem}": ((1,), lambda _, path=path: partial(python, "-c", RUN_NOTEBOOK, path, folder))
+        for path in NOTEBOOKS
+    }
 
 
-quiet, some_heads = {"progress": False}, [(layer, 0) for layer in range(0, model.cfg.n_layers, 6)]
-jobs = {
-    "extract, samples": (20, lambda size: dh.extract(model, drawn(size), **quiet)),
-    "extract, long prompts": (200, lambda size: dh.extract(model, drawn(size), **quiet)),
-    "extract, prompts of 32": (8, lambda size: dh.extract(model, drawn(32, size), lengths=[4, 8, 16, 32], **quiet)),
-    "extract, three-digit samples": (4, lambda size: dh.extract(model, drawn(size, 1, 3), **quiet)),
-    "sweep of a few heads, prompts": (8, lambda size: dh.sweep(model, drawn(32, size), heads=some_heads, **quiet)),
-    "head_activity and correlate, prompts": (12, correlate),
-    "cache of one layer, samples": (20, lambda size: dh.cache(model, drawn(size), "blocks.5.attn.hook_z")),
-    "attention and its view, samples": (
-        20,
-        lambda size: dh.plot.attention(dh.attention(model, drawn(size), some_heads)),
-    ),
-    "direct_effects, prompts": (2, lambda size: dh.direct_effects(model, drawn(32, size))),
-    "head_kernels, prompts": (8, lambda size: dh.head_kernels(model, prompts=size, **quiet)),
-    "read_samples, rows": (100_000, read),
-    "fit_kernel, samples": (200, lambda size: dh.fit_kernel(smooth(size))),
-    "fit_kernel, three-digit samples": (20, lambda size: dh.fit_kernel(smooth(size, 1, 3))),
-    "compare_accounts, samples": (20, lambda size: dh.compare_accounts(smooth(size))),
-    "kde, samples": (200, lambda size: dh.estimators.kde(drawn(size))),
-    "gaussian_mixture, samples": (200, lambda size: dh.estimators.gaussian_mixture(drawn(size))),
-    "score, prompts of 200": (6, lambda size: dh.score(smooth(200, size))),
-    "inpca, prompts of 200": (6, lambda size: dh.inpca(smooth(200, size))),
-    "save and load, prompts of 200": (6, lambda size: round_trip(smooth(200, size))),
-}
-for inputs in [(20,), (200,), (2000,), (20, 1, 3), (200, 1, 3), (200, 6), (200, 60)]:
-    smooth(*inputs)
-rows = []
-for name, (size, job) in jobs.items():
-    if args.only in name:
-        try:
-            small, large = (timed(functools.partial(job, each)) for each in (size, 10 * size))
-        except dh.InputError as refusal:
-            print(f"{name}: {refusal}")
-            continue
-        rows.append(
-            {
-                "job": f"{name}: {size:,} and {10 * size:,}",
-                "seconds": f"{small.seconds:.3g} and {large.seconds:.3g}",
-                "ratio": f"{large.seconds / small.seconds:.1f}",
-                "peak GiB": f"{small.peak_gib:.1f} and {large.peak_gib:.1f}",
-            }
-        )
-table(rows)
+def measured(name, sizes, prepare):
+    runs = [timed(prepare(size))._replace(value=None) for size in sizes]
+    return {
+        "job": name,
+        "sizes": ", ".join(f"{size:,}" for size in sizes) if len(sizes) > 1 else "",
+        "seconds": ", ".join(f"{run.seconds:.2g}" if run.seconds < 10 else f"{run.seconds:.0f}" for run in runs),
+        "ratio": f"{runs[-1].seconds / runs[0].seconds:.1f}" if len(sizes) > 1 else "",
+        # A command's memory is another process's.
+        "peak GiB": "" if name.startswith(("command", "notebook")) else f"{runs[-1].peak_gib:.1f}",
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--only", nargs="+", default=[""], help="run the jobs whose names begin with one of these")
+    args = parser.parse_args()
+    use_one_thread()
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), []
+        jobs = density_jobs(folder) | model_jobs(args.model, folder) | command_jobs(args.model, folder)
+        if not (chosen := [job for job in jobs if job.startswith(tuple(args.only))]):
+            parser.error(f"no job's name begins so; the jobs are: {'; '.join(jobs)}")
+        for job in chosen:
+            try:
+                rows.append(measured(job, *jobs[job]))
+            except dh.InputError as refusal:
+                print(f"{job}: {refusal}")
+    if rows:
+        table(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -38,6 +38,7 @@ from dispersive_heads.lens import (
     same_model_tolerance,
     with_donors,
 )
+from dispersive_heads.progress import progress_bar
 from dispersive_heads.stats.intervals import known_mean
 
 
@@ -63,7 +64,8 @@ def effects_of_each(
     """The gate's sites, in order of layer, are those `asked` for on a grid, labelled as in `on_grid`."""
     check_size("the sweep's densities", asked.size, len(probe.values), len(probe.tree.lengths), probe.task.bins)
     ranks = Ranks() if job is None else launched_ranks()
-    loss, clean = Loss.of(probe.samples), read_trajectory(probe, gate.background)
+    shown = progress and ranks.index == 0
+    loss, clean = Loss.of(probe.samples), read_trajectory(probe, gate.background, progress=shown)
     for name, function in metrics.items():
         evaluate(name, function, clean)  # a metric that fails does so before the long work
     jittered = rounding_noise(probe, gate.background)
@@ -71,7 +73,7 @@ def effects_of_each(
     with _workspace(job, probe, ranks, with_donors(clean, gate), same_model_tolerance(clean, jittered)) as store:
         ablated, gradients = asked, np.full((*asked.shape, len(probe.values)), np.nan)
         if screened:
-            gradients[asked] = _gradients(probe, gate, loss, store, ranks)
+            gradients[asked] = _gradients(probe, gate, loss, store, ranks, shown)
             # By root mean square: a site whose gradients cancel across prompts still has a second-order effect.
             ablated = leading(known_mean(gradients**2), screened)
         cells = ablate_each(probe, gate, clean, ablated[asked], store, ranks, progress)
@@ -102,12 +104,16 @@ def _workspace(
 
 
 def _gradients(
-    probe: Probe, gate: Gate, loss: Loss, store: Folder | None, ranks: Ranks
+    probe: Probe, gate: Gate, loss: Loss, store: Folder | None, ranks: Ranks, progress: bool
 ) -> Float[np.ndarray, "site prompt"]:
+    def computed() -> Float[np.ndarray, "site prompt"]:
+        with progress_bar("screen", len(probe.values), "prompt", progress) as bar:
+            return gate_gradients(probe, gate, loss, done=bar.update)
+
     if store is None:
-        return gate_gradients(probe, gate, loss)
+        return computed()
     # One rank decides, so that rounding cannot give two ranks different sites.
     if ranks.index == 0 and not store.has("estimate"):
-        store.put("estimate", xr.Dataset({"estimate": (("site", "prompt"), gate_gradients(probe, gate, loss))}))
+        store.put("estimate", xr.Dataset({"estimate": (("site", "prompt"), computed())}))
     ranks.wait()
     return store.get("estimate")["estimate"].values

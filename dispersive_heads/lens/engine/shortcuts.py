@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dispersive_heads.lens.engine.hooks import is_hooked, replaced
 from dispersive_heads.lens.models.adapter import Adapter, Residual
 
-MLP_ELEMENTS_AT_ONCE = 2**20
+MLP_ELEMENTS_AT_ONCE = 2**22
 MLP_LEAST_ROWS = 512
 # Twice the linear and the cubic coefficient of GPT-2's GELU.
 GELU_LINEAR = 2 * float(np.sqrt(2 / np.pi))
@@ -45,7 +45,7 @@ def _unless_hooked(module: nn.Module, own: Callable, quicker: Callable) -> Calla
 
 
 def _in_pieces(mlp: nn.Module, forward: Callable, d_mlp: int) -> Callable:
-    """A few rows at a time, so that the wide activations stay in the cache."""
+    """A few rows at a time, so that the wide activations stay small enough for the allocator to reuse."""
     rows = max(MLP_LEAST_ROWS, MLP_ELEMENTS_AT_ONCE // d_mlp)
 
     def piecewise(x: Residual) -> Residual:
