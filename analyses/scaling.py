@@ -68,7 +68,6 @@ def density_jobs(folder):
         "gaussian_mixture, samples": (long, lambda n: partial(dh.estimators.gaussian_mixture, drawn(n))),
         "trajectory, samples": (long, lambda n: partial(dh.trajectory, smooth(n).pdf.values, drawn(n))),
         "score, prompts of 200": (many, lambda p: partial(dh.score, smooth(200, p))),
-        "compare, prompts of 200": (many, lambda p: partial(dh.compare, two(p))),
         "inpca, prompts of 200": (many, lambda p: partial(dh.inpca, smooth(200, p))),
         "meta_inpca, prompts of 200": (many, lambda p: partial(dh.meta_inpca, two(p))),
         "plot.density, samples": (long, lambda n: partial(dh.plot.density, smooth(n))),
@@ -100,6 +99,11 @@ def model_jobs(name, folder):
         samples = drawn(prompts=prompts)
         fit = dh.fit_kernel(dh.extract(model_named(name), samples, lengths=LENGTHS))
         return partial(dh.correlate, dh.head_activity(model_named(name), samples), fit)
+
+    def compare(prompts):
+        samples = drawn(prompts=prompts)
+        sweeps = {method: on(dh.sweep, samples, heads=heads(), method=method)() for method in ("mean", "zero")}
+        return partial(dh.compare, sweeps)
 
     @cache
     def experts():
@@ -134,6 +138,7 @@ def model_jobs(name, folder):
         "weight_kernels": ((1,), lambda _: on(dh.weight_kernels)),
         "sweep, prompts for five heads": (few, lambda p: on(dh.sweep, drawn(prompts=p), heads=heads())),
         "table, prompts": (few, lambda p: partial(dh.table, on(dh.sweep, drawn(prompts=p), heads=heads())())),
+        "compare, prompts": (few, compare),
         "patch_paths, prompts for five senders": (
             few,
             lambda p: on(dh.patch_paths, drawn(prompts=p), receiver="logits", senders=heads()),
