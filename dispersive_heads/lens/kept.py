@@ -89,7 +89,8 @@ def run_key(probe: Probe, *more: np.ndarray) -> Hashable:
 
 def _state(probe: Probe) -> Hashable | None:
     """The weights' checksum, with every buffer, setting and function that the modules hold."""
-    digest, configs = hashlib.blake2b(), {}
+    digest = hashlib.blake2b()
+    configs: dict[int, Any] = {}
     for module in probe.adapter.modules:
         attributes = {name: value for name, value in vars(module).items() if not name.startswith("_")}
         functions = [type(module), type(module).forward, *filter(_is_function, attributes.values())]

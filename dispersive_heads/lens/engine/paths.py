@@ -170,7 +170,7 @@ class FastPath:
 
     def _full_logits(self, normalised: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocabulary"]:
         unembed = self._adapter.model.unembed
-        with fast_products(self._adapter.device):
+        with fast_products(self._adapter.device, few_rows=True):
             logits = torch.nn.functional.linear(normalised.to(unembed.W_U.dtype), unembed.W_U.T, unembed.b_U)
         return self._adapter.cap(logits.float())
 

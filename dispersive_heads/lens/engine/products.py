@@ -31,10 +31,13 @@ TIMED_ROWS, TIMED_WIDTH, TIMED_ROUNDS = 256, 512, 21
 _clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
-def fast_products(device: torch.device) -> AbstractContextManager:
-    """Under `torch.use_deterministic_algorithms(True)` no timing has a say, and the products are PyTorch's own."""
+def fast_products(device: torch.device, *, few_rows: bool = False) -> AbstractContextManager:
+    """Under `torch.use_deterministic_algorithms(True)` no timing has a say, and the products are PyTorch's own.
+
+    On `few_rows` and a very wide weight, as in the unembedding, oneDNN wins even where it otherwise loses.
+    """
     may_choose = ONEDNN_AVAILABLE and device.type == "cpu" and not torch.are_deterministic_algorithms_enabled()
-    return OneDnnProducts() if may_choose and onednn_is_faster() else nullcontext()
+    return OneDnnProducts() if may_choose and (few_rows or onednn_is_faster()) else nullcontext()
 
 
 @functools.cache
