@@ -151,7 +151,7 @@ def model_jobs(name, folder):
         "fit_programs, prompts": (some, lambda p: on(dh.fit_programs, heads(), drawn(prompts=p))),
         "edit_programs": ((1,), lambda _: partial(dh.edit_programs, programs(), writes=0)),
         "evaluate_programs, prompts": (few, lambda p: on(dh.evaluate_programs, programs(), drawn(prompts=p))),
-        "dispersion_test, prompts": (few, lambda p: on(dh.dispersion_test, programs(), drawn(prompts=p))),
+        "dispersion_test, prompts": ((4, 40), lambda p: on(dh.dispersion_test, programs(), drawn(prompts=p))),
         "trace_order, prompts": (few, lambda p: on(dh.trace_order, prompts=p)),
         "trace_narrowing, prompts": (few, lambda p: on(dh.trace_narrowing, prompts=p)),
     }
