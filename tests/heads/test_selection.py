@@ -11,7 +11,7 @@ import torch
 import dispersive_heads as dh
 from dispersive_heads import lens
 from dispersive_heads.heads.ablate import mask, selection
-from dispersive_heads.heads.ablate.loss import Loss
+from dispersive_heads.heads.ablate.reach import PricedReach
 from dispersive_heads.heads.ablate.trial import Trial
 from dispersive_heads.task import Task
 
@@ -25,12 +25,13 @@ class Toy:
 
     worth: object
     factors: np.ndarray
-    match: str
     shape = (SITES,)
-    gate = done = None
-    loss = Loss("toy", np.ones((1, 1, 1)))
+    match = "truth"
+    gate = done = loss = None
     prompts = property(lambda self: len(self.factors))
-    probe = property(lambda self: SimpleNamespace(task=SimpleNamespace(seed=0), toy=self))
+    probe = property(
+        lambda self: SimpleNamespace(task=SimpleNamespace(seed=0), tree=SimpleNamespace(lengths=[4]), toy=self)
+    )
     gain = property(lambda self: self.lost([np.ones(SITES)])[0])
 
     def part(self, prompts):
@@ -59,7 +60,13 @@ def circuit_of(monkeypatch):
     for module in (mask, selection):
         monkeypatch.setattr(module, "differentiate", differentiate)
     factors = np.random.default_rng(0).uniform(0.5, 1.5, 64)
-    return lambda worth, match: np.flatnonzero(selection.select(Toy(worth, factors, match)).circuit).tolist()
+    asked = dict(selection.REQUIREMENTS)
+
+    def circuit_of(worth, match):
+        monkeypatch.setitem(selection.REQUIREMENTS, "truth", asked[match])  # a toy has no densities, and so no reach
+        return np.flatnonzero(selection.select(Toy(worth, factors)).circuit).tolist()
+
+    return circuit_of
 
 
 def test_a_head_that_tempers_the_others_is_chosen_with_them(circuit_of):
@@ -99,9 +106,14 @@ def test_one_run_stands_for_all_blind_prompts_only_where_they_are_alike(style, s
     np.testing.assert_allclose(blind, each_run.pdf, atol=1e-6)
 
 
-def test_matching_the_model_charges_for_a_wider_density_and_is_level_at_the_models_own():
-    samples = dh.targets.gaussian(50, 5).sample(8, prompts=2)
-    own, wide = (dh.estimators.kde(samples, width).sel(n=[4, 8]) for width in (20.0, 40.0))
-    loss, logits = Loss.from_model(own), torch.tensor(own.pdf.values).log().requires_grad_()
-    assert torch.autograd.grad(loss.to_minimise(logits.log_softmax(-1)), logits)[0].abs().max() < 1e-9
-    assert loss.to_minimise(torch.tensor(wide.pdf.values).log()) > loss.per_prompt(wide.pdf.values).sum() + 0.01
+def test_the_price_of_reach_follows_its_excess_and_is_charged_on_it():
+    samples = dh.targets.gaussian(50, 2).sample(8, prompts=2)
+    narrow, own, wide = (dh.estimators.kde(samples, width).sel(n=[4, 8]) for width in (4.0, 8.0, 16.0))
+    free, priced = (PricedReach.against(own, np.full(2, price)) for price in (0.0, 0.5))
+    assert np.sign([free.prices_after(run.pdf.values) for run in (narrow, own, wide)]).tolist() == [
+        [sign] * 2 for sign in (-1, 0, 1)
+    ]
+    log_wide = torch.tensor(wide.pdf.values).log()
+    assert free.to_minimise(log_wide) == pytest.approx(free.per_prompt(wide.pdf.values).sum())
+    # Twice the bandwidth is about twice the reach, on each of two prompts at each of two lengths.
+    assert priced.to_minimise(log_wide) - free.to_minimise(log_wide) == pytest.approx(2 * np.log(2), rel=0.15)

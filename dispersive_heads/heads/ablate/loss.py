@@ -1,6 +1,6 @@
 """The loss that sites are scored by: cross-entropy to the truth or, where none is known, to the next sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,10 +13,6 @@ from dispersive_heads.density.samples import next_sample, truth_by_length
 from dispersive_heads.errors import InputError
 
 LOSS_NAMES = ("cross_entropy", "next_sample_loss")
-# The KL divergence from the model forgives a density that is too wide. This many nats are therefore added for each
-# squared unit of the log ratio of two densities' reach: their mean distance to the nearest sample seen.
-REACH_WEIGHT = 0.6
-HALF_BIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,8 +20,6 @@ class Loss:
     name: str
     target: Float[np.ndarray, "prompt n bin"]
     """NaN at a length that has no next sample."""
-    to_nearest: Float[np.ndarray, "prompt n bin"] | None = None
-    """Each bin's distance to the nearest sample. With it, `to_minimise` also asks for the target's reach."""
 
     @classmethod
     def of(cls, samples: xr.Dataset) -> "Loss":
@@ -41,27 +35,12 @@ class Loss:
             )
         return cls("next_sample_loss", next_sample(values, lengths, samples.sizes["bin"]))
 
-    @classmethod
-    def from_model(cls, clean: xr.Dataset) -> "Loss":
-        """Cross-entropy to the model's own densities. Its rise over the clean run is the KL divergence from them."""
-        values, bins = clean["samples"].values, clean.sizes["bin"]
-        by_length = [
-            [abs(np.arange(bins) - np.unique(prompt[:n])[:, None]).min(0, initial=bins) for n in clean["n"].values]
-            for prompt in values
-        ]
-        return cls("kl", clean["pdf"].values, np.array(by_length) + HALF_BIN)
-
-    def part(self, prompts: slice | np.ndarray) -> "Loss":
-        return Loss(self.name, self.target[prompts], None if self.to_nearest is None else self.to_nearest[prompts])
+    def part(self, prompts: slice) -> "Loss":
+        return replace(self, target=self.target[prompts])
 
     def to_minimise(self, log_pdf: Float[Tensor, "prompt n bin"]) -> Float[Tensor, ""]:
         """Summed over the prompts, for a gradient."""
-        loss = -(torch.from_numpy(self.averaging).to(log_pdf) * log_pdf).sum()
-        if self.to_nearest is None:
-            return loss
-        relative = self.to_nearest / (self.to_nearest * self.target).sum(-1, keepdims=True)
-        log_ratio = (torch.from_numpy(relative).to(log_pdf) * log_pdf.exp()).sum(-1).log()
-        return loss + REACH_WEIGHT * log_ratio.square().mean(-1).sum()
+        return -(torch.from_numpy(self.averaging).to(log_pdf) * log_pdf).sum()
 
     def __call__(self, pdf: Float[np.ndarray, "... prompt n bin"]) -> Float[np.ndarray, "... prompt n"]:
         return cross_entropy(self.target, pdf)

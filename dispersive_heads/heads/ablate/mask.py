@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from dispersive_heads.heads.ablate.attribution import differentiate, ranks
+from dispersive_heads.heads.ablate.reach import PricedReach
 from dispersive_heads.heads.ablate.trial import Trial
 from dispersive_heads.stats.streams import stream
 
@@ -32,7 +33,7 @@ LARGEST_SIZE_STEP = 0.2
 WEIGHT_RATE = 4.0
 LEAST_WEIGHT = 0.03
 
-Scores = Float[np.ndarray, "*grid"]
+Scores = Float[np.ndarray, "site"]
 
 
 @dataclass(frozen=True)
@@ -52,28 +53,36 @@ def learn_mask(
     aim = np.array([each.share + margin for each in requirements])
     each_mean = np.eye(len(requirements))[serves].T * len(requirements) / PROMPTS_PER_STEP
 
-    flat = attribution.ravel()
-    scores, evidence = np.tile(flat, (len(requirements), 1)), float(PRIOR_PROMPTS)
+    scores, evidence = np.tile(attribution, (len(requirements), 1)), float(PRIOR_PROMPTS)
     weights = np.full(len(requirements), 1 / len(requirements))
-    size = float((np.cumsum(-np.sort(-flat)) >= STARTING_SHARE * flat.sum()).argmax() + 1)
-    order = np.concatenate([rng.permutation(trial.prompts) for _ in range(steps)])
-    schedule = zip(np.geomspace(*BLUR, steps), np.geomspace(*SIZE_RATE, steps), strict=True)
-    for step, (blur, size_rate) in enumerate(schedule):
-        some = trial.part(order[step * PROMPTS_PER_STEP :][:PROMPTS_PER_STEP])
+    size = float((np.cumsum(-np.sort(-attribution)) >= STARTING_SHARE * attribution.sum()).argmax() + 1)
+    prices = np.zeros(len(trial.probe.tree.lengths))
+    batches = np.resize([rng.permutation(trial.prompts) for _ in range(steps)], (steps, PROMPTS_PER_STEP))
+    schedule = zip(batches, np.geomspace(*BLUR, steps), np.geomspace(*SIZE_RATE, steps), strict=True)
+    for batch, blur, size_rate in schedule:
+        some = trial.part(batch)
         inside = size - ranks(weights @ scores) - 0.5
         sharp, soft = (inside + 0.5).clip(0, 1), _part_open(inside / max(1, blur * size), rng)
-        share, gradient = _measure(some, alone, soft, sharp, float(trial.gain.mean()))
+        loss = PricedReach.against(some.clean, prices) if trial.match == "model" else some.loss
+        strengths = np.where(alone[:, None], 1 - soft, soft)
+        pdf, gradient = differentiate(some.probe, some.gate, loss, strengths, some.done)
+        cost = some.cost(pdf[None])[0]
+        missing = np.where(alone, cost, some.gain - cost)
+        if isinstance(loss, PricedReach):
+            prices = loss.prices_after(pdf)
+        else:  # the gradient is that of the cost, so it says what the set would do with no gate part open
+            missing -= (gradient * (sharp - soft)).sum(-1)
 
         new = PROMPTS_PER_STEP / len(requirements)
         evidence = evidence * MEMORY**new + new
         scores += new / evidence * (each_mean @ gradient - scores)
-        shortfall = aim - each_mean @ share
+        shortfall = aim - (1 - each_mean @ missing / trial.gain.mean())
         size *= np.exp(np.clip(size_rate * weights @ shortfall, -LARGEST_SIZE_STEP, LARGEST_SIZE_STEP))
-        size = float(np.clip(size, 1, flat.size))
+        size = float(np.clip(size, 1, len(attribution)))
         weights = weights * np.exp(WEIGHT_RATE * shortfall.clip(-1, 1))
         weights = np.maximum(weights / weights.sum(), LEAST_WEIGHT)
         weights /= weights.sum()
-    return (weights @ scores).reshape(trial.shape), round(size)
+    return weights @ scores, round(size)
 
 
 def steps_for(prompts: int) -> int:
@@ -85,20 +94,3 @@ def _part_open(depth: Float[np.ndarray, "site"], rng: np.random.Generator) -> Fl
     draws = rng.random((PROMPTS_PER_STEP // 2, len(depth)))
     # Mirrored draws cancel the part of the gradient that is linear in the gate.
     return (depth / 2 + np.concatenate([draws, 1 - draws])).clip(0, 1)
-
-
-def _measure(
-    trial: Trial,
-    alone: Bool[np.ndarray, "prompt"],
-    soft: Float[np.ndarray, "prompt site"],
-    sharp: Float[np.ndarray, "site"],
-    mean_gain: float,
-) -> tuple[Float[np.ndarray, "prompt"], Float[np.ndarray, "prompt site"]]:
-    """The share that the sharp set would reach, and what each site adds to it in nats, from one run of the soft set."""
-    strengths = np.where(alone[:, None], 1 - soft, soft).reshape(-1, *trial.shape)
-    pdf, gradient = differentiate(trial.probe, trial.gate, trial.loss, strengths, trial.done)
-    gradient, cost = gradient.reshape(soft.shape), trial.cost(pdf[None])[0]
-    missing = np.where(alone, cost, trial.gain - cost)
-    if trial.loss.to_nearest is None:  # otherwise the gradient is of more than the cost, and cannot extrapolate it
-        missing -= (gradient * (sharp - soft)).sum(-1)
-    return 1 - missing / mean_gain, gradient

@@ -6,7 +6,7 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -35,7 +35,7 @@ class Selection:
     attribution: Scores
     """In nats."""
     circuit: SiteSet
-    rank: Int[np.ndarray, "*grid"]
+    rank: Int[np.ndarray, "site"]
     """From 0: the circuit's sites by their attribution, then the others by what they would add to it."""
 
 
@@ -46,6 +46,7 @@ def does_task(trial: Trial) -> bool:
 
 
 def select(trial: Trial) -> Selection:
+    """The trial's sites are a list."""
     requirements, attribution = REQUIREMENTS[trial.match], _attribution(trial)
     scores, guess = learn_mask(trial, attribution, requirements, LARGEST_MARGIN / 2)
 
@@ -73,7 +74,7 @@ def _attribution(trial: Trial) -> Scores:
     points = (stream(trial.probe.task.seed, "attribution").permutation(runs) + 0.5) / runs
     some = trial.part(np.arange(runs) % trial.prompts)
     strengths = np.multiply.outer(points, np.ones(trial.shape))
-    return differentiate(some.probe, some.gate, replace(some.loss, to_nearest=None), strengths, some.done)[1].mean(0)
+    return differentiate(some.probe, some.gate, some.loss, strengths, some.done)[1].mean(0)
 
 
 def _meets(trial: Trial, sites: SiteSet, requirement: Requirement) -> bool:

@@ -82,7 +82,8 @@ class Trial:
 
     @cached_property
     def loss(self) -> Loss:
-        return Loss.from_model(self.clean) if self.match == "model" else Loss.of(self.samples)
+        # The rise in the cross-entropy to the model's own densities is the KL divergence from them.
+        return Loss("kl", self.clean["pdf"].values) if self.match == "model" else Loss.of(self.samples)
 
     @cached_property
     def clean_loss(self) -> Float[np.ndarray, "prompt"]:
