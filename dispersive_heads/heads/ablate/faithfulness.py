@@ -60,7 +60,7 @@ def _measures(trial: Trial, circuit: SiteSet) -> xr.Dataset:
     log_ratio = np.log(widths[1].clip(LEAST_WIDTH) / widths[0].clip(LEAST_WIDTH))
     by_prompt = {"loss": trial.matching("truth").clean_loss, **nats, "log_width_ratio": known_mean(log_ratio)}
 
-    result = {}
+    result: dict[str, tuple] = {}
     for name, whole in SHARES.items():
         result |= with_interval(whole, (), mean_interval(nats[whole]))
         result |= with_interval(name, (), ratio_interval(nats[name], nats[whole]))
@@ -85,7 +85,8 @@ def size_curves(trial: Trial, rank: Int[np.ndarray, "*grid"]) -> xr.Dataset:
     # All the sites are the whole model, and none is the blind one.
     alone = np.concatenate([trial.pdfs([~each for each in sets]), trial.clean["pdf"].values[None]])
     without = np.concatenate([trial.pdfs(sets), trial.blind[None]])
-    nats, log_sizes, result = _in_nats(trial, alone, without), np.log(sizes), {}
+    nats, log_sizes = _in_nats(trial, alone, without), np.log(sizes)
+    result: dict[str, tuple] = {}
     for name, whole in SHARES.items():
         mean_height = np.trapezoid(nats[name], log_sizes, axis=0) / np.ptp(log_sizes)
         result |= with_interval(f"{name}_by_size", ("size",), ratio_interval(nats[name], nats[whole]))
