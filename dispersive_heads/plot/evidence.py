@@ -121,6 +121,7 @@ def circuit(found: xr.Dataset) -> go.Figure:
             if (variable := prefix + name) in found:
                 point: dict[str, Any] = {"mode": "markers", "marker_size": 10, "error_y": whiskers(found, variable)}
                 line(fig, [size], [float(found[variable])], label, shade, col=col, **point)
-        fig.add_hline(y=0.9, line={"color": GREY, "dash": "dot", "width": 1}, col=col)
+        if name != "kl_removed":  # the share of the gain that a search asks for
+            fig.add_hline(y=0.9, line={"color": GREY, "dash": "dot", "width": 1}, col=col)
         fig.update_yaxes(title=axis, title_standoff=4, tickformat=".0%", col=col)
     return fig.update_xaxes(log_axis(found["size"], narrow=True), title="heads")
