@@ -48,7 +48,8 @@ def _plain(label: Any) -> str:
 
 def _cells(trace: go.Heatmap) -> pd.DataFrame:
     x, y = np.meshgrid(trace.x, trace.y)
-    return pd.DataFrame({"x": x.ravel(), "y": y.ravel(), "value": np.ravel(trace.z)})
+    values = trace.z if trace.customdata is None else trace.customdata  # where the colours are on another scale
+    return pd.DataFrame({"x": x.ravel(), "y": y.ravel(), "value": np.ravel(values)})
 
 
 def _points(trace: Any, band: go.Scatter | None) -> pd.DataFrame:

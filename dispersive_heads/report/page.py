@@ -30,7 +30,8 @@ FIGURE_WIDTHS = (300, 560, 860)
 _INTERVAL = re.compile(r"\(95% interval (\S+) to (\S+?)\)|\[(\S+), (\S+?)\]")
 _HEAD_NAME = r"\d+\.\d+"
 _BEFORE_HEADS = r"(?<![\w-])[Hh]eads? |\(layer\.head\): |label for "
-_HEAD_LIST = re.compile(rf"({_BEFORE_HEADS})({_HEAD_NAME}(?:(?:, | and ){_HEAD_NAME})*)")
+# After the singular there is one name, and a number that follows it is a measurement.
+_HEAD_LIST = re.compile(rf"({_BEFORE_HEADS})((?<=[Hh]ead ){_HEAD_NAME}|{_HEAD_NAME}(?:(?:, | and ){_HEAD_NAME})*)")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
 

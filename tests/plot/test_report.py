@@ -9,6 +9,7 @@ import tiny
 
 import dispersive_heads as dh
 from dispersive_heads.report.figure_table import figure_table
+from dispersive_heads.report.page import _prose
 from dispersive_heads.report.write import page_of, write_report
 
 HOSTILE = "</script><b>bold</b><script>window.injected=1</script>"
@@ -50,6 +51,11 @@ def test_the_report_draws_offline_and_keeps_text_as_text(folder, results):
         assert page.locator("h1").inner_text().endswith(HOSTILE)
         assert HOSTILE in page.locator(".legendtext").all_text_contents()
         assert page.get_by_text("Head 1.0: dispersive, in the circuit").is_visible()
+
+
+def test_only_the_names_of_heads_are_linked():
+    text = "From head 5.1, 0.060 nats; heads 1.0, 2.3 and 4.10; dispersive-heads 0.2.0; a width of 7.2."
+    assert re.findall(r"#head-([\d.]+)", _prose(has_cards=True)(text)) == ["5.1", "1.0", "2.3", "4.10"]
 
 
 def test_what_extract_and_fit_wrote_is_reported_under_any_name(results, tmp_path):
