@@ -4,6 +4,8 @@ import argparse
 import functools
 from pathlib import Path
 
+import numpy as np
+
 import dispersive_heads as dh
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -90,6 +92,16 @@ def table(rows):
     lines = [[*rows[0]], ["---"] * len(rows[0])]
     lines += [[f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n")
+
+
+def columns_table(columns):
+    """Print a Markdown table with one column for each dictionary of measures."""
+    measures = dict.fromkeys(name for column in columns.values() for name in column)
+    table([{"measure": name} | {title: each.get(name, "") for title, each in columns.items()} for name in measures])
+
+
+def head_names(chosen):
+    return ", ".join(f"{layer}.{head}" for layer, head in np.argwhere(chosen.values)) or "none"
 
 
 def interval(result, name, style=".2f"):

@@ -1,36 +1,16 @@
-"""Run the study on each model, or resume it, and print the search's tables in docs/findings.md."""
+"""Run the study on each model, or resume it, and print the controls' tables in docs/findings.md."""
 
 import subprocess
 import sys
 
 import numpy as np
-from common import interval, parser, short, study_folder, table
+from common import columns_table, head_names, interval, parser, short, study_folder
 
 import dispersive_heads as dh
 
 arguments = parser(__doc__, several=True)
 arguments.add_argument("--seeds", type=int, nargs="+", default=[0])
 args = arguments.parse_args()
-
-
-def names(chosen):
-    return ", ".join(f"{layer}.{head}" for layer, head in np.argwhere(chosen.values)) or "none"
-
-
-def about_circuit(found):
-    members = found.circuit & (found.kind == "dispersive")
-    return {
-        "gain (nats)": interval(found, "gain"),
-        "heads": f"{int(found.circuit.sum())} of {found.circuit.size}",
-        **{name: interval(found, name, ".0%") for name in ("kept", "lost", "random_kept", "random_lost")},
-        "width ratio": interval(found, "width_ratio"),
-        **{f"favour near {reach}": names(members & (found.reach == reach)) for reach in ("numbers", "digits")},
-        "not settled": names(members & ~found.settled),
-        "induction heads in it": names(found.circuit & (found.kind == "induction")),
-        "dispersive in all": int((found.kind == "dispersive").sum()),
-        **{trend: names(members & found[trend]) for trend in ("narrows", "widens", "grows")},
-        **{f"boost at d = {d}": interval(found.sel(jitter=d), "jitter_boost") for d in found.jitter.values},
-    }
 
 
 def about_carry_over(carried):
@@ -63,13 +43,11 @@ for model in args.model:
         folder = study_folder(args, model, seed)
         options = ["--model", model, "--seed", str(seed), "--out", str(folder)]
         subprocess.run([sys.executable, "-m", "dispersive_heads", "run", *options], check=True)
-        if (found := dh.load(folder / "heads.nc")).does_task:
+        if dh.load(folder / "heads.nc").does_task:
             columns[f"{short(model)}, seed {seed}"] = (
-                about_circuit(found)
-                | about_carry_over(dh.load(folder / "carry-over.nc"))
+                about_carry_over(dh.load(folder / "carry-over.nc"))
                 | about_controls(dh.load(folder / "controls.nc"))
-                | {"heads that stand out from placebos": names(dh.load(folder / "correlation.nc").stands_out)}
+                | {"heads that stand out from placebos": head_names(dh.load(folder / "correlation.nc").stands_out)}
                 | {"heads with a clear dose slope": int(dh.load(folder / "slopes.nc").significant.sum())}
             )
-measures = dict.fromkeys(name for column in columns.values() for name in column)
-table([{"measure": name} | {model: column.get(name, "") for model, column in columns.items()} for name in measures])
+columns_table(columns)
