@@ -100,8 +100,12 @@ def columns_table(columns):
     table([{"measure": name} | {title: each.get(name, "") for title, each in columns.items()} for name in measures])
 
 
+def heads_in(chosen):
+    return [f"{layer}.{head}" for layer, head in np.argwhere(chosen.transpose("layer", "head").values)]
+
+
 def head_names(chosen):
-    return ", ".join(f"{layer}.{head}" for layer, head in np.argwhere(chosen.values)) or "none"
+    return ", ".join(heads_in(chosen)) or "none"
 
 
 def interval(result, name, style=".2f"):

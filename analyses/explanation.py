@@ -1,7 +1,7 @@
 """The programs' and the narrowing's tables in docs/findings.md, on more prompts than `run` uses."""
 
 import numpy as np
-from common import interval, model_named, parser, saved, show, study_folder, table
+from common import heads_in, interval, model_named, parser, saved, show, study_folder, table
 
 import dispersive_heads as dh
 
@@ -14,7 +14,7 @@ args = arguments.parse_args()
 TARGET = dh.targets.gaussian((25, 75), (2, 8))
 if (heads := args.heads) is None:
     found = dh.load(study_folder(args, args.model, 0) / "heads.nc")
-    heads = [f"{layer}.{head}" for layer, head in np.argwhere((found.circuit & (found.kind == "dispersive")).values)]
+    heads = heads_in(found.circuit & (found.kind == "dispersive"))
 new = TARGET.sample(32, prompts=48, seed=2)
 
 
