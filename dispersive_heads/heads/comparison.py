@@ -99,7 +99,7 @@ def _kind(name: str, result: xr.Dataset) -> str:
             raise InputError(f"{name} has lost a dimension to a selection; pass it whole, or select with a list")
         return "a path patch" if "sender" in result.dims else f"a sweep over {result.attrs.get('over', 'heads')}"
     if not require_result(result, expected, "circuit", "does_task")["does_task"]:
-        raise InputError(f"the model of {name} does not do the task, so it has no circuit; compare sweeps instead")
+        raise InputError(f"the search {name} found no clear gain, so it has no circuit; compare sweeps instead")
     if "by_prompt" not in result:
         raise InputError(f"the search {name} holds no values for each prompt; run find_heads again")
     return "a search"

@@ -57,7 +57,7 @@ def anchor(name: str) -> str:
 
 def entry(name: str, member: Callable) -> str:
     is_exception = inspect.isclass(member) and issubclass(member, BaseException)
-    usage = [] if is_exception else [f"```py\n{signature(name, member)}\n```"]
+    usage = [] if is_exception else [f"```text\n{signature(name, member)}\n```"]
     return "\n\n".join([f"### {name}", *usage, *as_markdown(inspect.getdoc(member) or "")])
 
 
