@@ -1,6 +1,7 @@
 """Paired differences between results that were measured on the same prompts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -171,6 +172,12 @@ def _of_searches(base: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
     before, after = (_with_each_left_out(each["by_prompt"], quantities) for each in (base, other))
     change, prompts = after - before, len(after) - 1
     estimate = jackknife_interval(change[0], change[1:], prompts)
+    # A share of a gain that may be zero could be anything, and then so could its difference from another.
+    bounded = [
+        name not in SHARES or np.isfinite([base[f"{name}_low"], other[f"{name}_low"]]).all() for name in quantities
+    ]
+    low, high = np.where(bounded, estimate.low, -np.inf), np.where(bounded, estimate.high, np.inf)
+    estimate = replace(estimate, low=low, high=high)
     q = q_values(p_from_interval(estimate.value, estimate.high, prompts))
     values = {
         "value": after[0],

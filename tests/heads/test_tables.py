@@ -12,6 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import dispersive_heads as dh
+from dispersive_heads.stats.intervals import ratio_interval
 
 SAMPLES = dh.targets.gaussian((25, 75), (2, 8)).sample(8, prompts=12)
 LENGTHS = [4, 8]
@@ -169,7 +170,8 @@ def test_noise_alone_rarely_differs(effects):
 
 def search(gain, kept, heads):
     by_prompt = xr.DataArray([gain, kept], {"quantity": ["gain", "kept"]}, ("quantity", "judged"))
-    return SAMPLES.assign(by_prompt=by_prompt, does_task=True, circuit=grid([np.isin(range(4), heads)]))
+    low = ratio_interval(kept, gain).low
+    return SAMPLES.assign(by_prompt=by_prompt, kept_low=low, does_task=True, circuit=grid([np.isin(range(4), heads)]))
 
 
 def test_searches_differ_in_a_share_only_if_it_does():
@@ -187,5 +189,8 @@ def test_searches_differ_in_a_share_only_if_it_does():
     assert false_hits <= 0.1 and hits > 0.95 and min(null_covered, covered) >= 0.9
     assert compared.difference.sel(quantity="gain") == pytest.approx(gain.mean())
     assert [int(compared[f"{name}_heads"]) for name in ("shared", "gained", "dropped")] == [1, 2, 1]
+    no_clear_gain = search(gain - 0.95 * gain.mean(), gain, [0])
+    unsure = dh.compare({"base": base, "unsure": no_clear_gain}).sel(variant="unsure", quantity="kept")
+    assert unsure.difference_low == -np.inf and not unsure.differs
     with pytest.raises(dh.InputError, match="run find_heads again"):
         dh.compare({"base": base, "old": other.drop_vars("by_prompt")})
