@@ -173,9 +173,8 @@ def _of_searches(base: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
     change, prompts = after - before, len(after) - 1
     estimate = jackknife_interval(change[0], change[1:], prompts)
     # A share of a gain that may be zero could be anything, and then so could its difference from another.
-    bounded = [
-        name not in SHARES or np.isfinite([base[f"{name}_low"], other[f"{name}_low"]]).all() for name in quantities
-    ]
+    unbounded = [name for name in SHARES if name in quantities and np.isinf(base[f"{name}_low"] + other[f"{name}_low"])]
+    bounded = ~np.isin(quantities, unbounded)
     low, high = np.where(bounded, estimate.low, -np.inf), np.where(bounded, estimate.high, np.inf)
     estimate = replace(estimate, low=low, high=high)
     q = q_values(p_from_interval(estimate.value, estimate.high, prompts))
