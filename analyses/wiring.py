@@ -1,6 +1,6 @@
 """The findings in docs/wiring.md: a circuit's edges, what feeds its dispersive heads, the MLPs, and the depth."""
 
-import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ args = arguments.parse_args()
 
 LENGTHS = [4, 8, 16, 32]
 NEW = dh.targets.gaussian((25, 75), (2, 8)).sample(32, prompts=args.prompts, seed=3)
-# On repeated random tokens, the share of its attention that makes a head a previous-token or an induction head.
+# On repeated random tokens, the share of its attention that makes a head a previous-token head.
 LEAST_SCORE = 0.3
 CONTROL_HEADS = 3
 
@@ -34,66 +34,69 @@ def names(pairs):
     return ", ".join(f"{layer}.{head}" for layer, head in pairs)
 
 
-def sources(receivers):
-    """Previous-token heads; as many others from their layers, as a control; and the embedding with the first MLP."""
-    before = found.layer < max(layer for layer, _ in receivers)
-    is_previous = (found.previous_token_score > LEAST_SCORE) & before
-    previous, rng, others = heads(is_previous), np.random.default_rng(0), []
-    for layer in np.unique([layer for layer, _ in previous]):
-        rest = np.flatnonzero(~is_previous.sel(layer=layer).values)
-        others += [(int(layer), int(head)) for head in rng.permutation(rest)[: int(is_previous.sel(layer=layer).sum())]]
-    return {"previous-token heads": previous, "as many other heads": others, "embedding and MLP 0": ["embed", "mlp0"]}
+def matched(chosen):
+    """As many other heads from each of the same layers."""
+    rng, others = np.random.default_rng(0), []
+    for layer, count in Counter(layer for layer, _ in chosen).items():
+        rest = [(layer, head) for head in rng.permutation(found.sizes["head"]).tolist() if (layer, head) not in chosen]
+        others += rest[:count]
+    return others
 
 
-def pattern_of(receivers):
-    """What the heads' keys and values read, by group of senders."""
-    tag, groups = names(receivers), sources(receivers)
-    print(f"into {tag}; previous-token heads: {names(groups['previous-token heads'])}\n")
-    paths = stage(f"inputs {tag}", dh.patch_paths, NEW, receiver=receivers, senders=groups, inputs=["k", "v"])
+def effects(labelled, measures=("cross_entropy", "hellinger")):
+    """A row for each sender and input of each path patch."""
     table(
         [
-            {"senders": sender, "input": name}
-            | {
-                measure: interval(paths.sel(sender=sender, input=name, measure=measure), "effect", ".3f")
-                for measure in ("cross_entropy", "hellinger")
-            }
+            {"patch": label, "senders": sender, "input": name}
+            | {each: interval(paths.sel(sender=sender, input=name, measure=each), "effect", ".3f") for each in measures}
+            for label, paths in labelled.items()
             for sender in paths.sender.values
             for name in paths.input.values
         ]
     )
 
 
+def keys_and_values(receivers):
+    last = max(layer for layer, _ in receivers)
+    earlier = [head for head in previous if head[0] < last]
+    groups = {"previous-token heads": earlier, "as many other heads": matched(earlier)}
+    groups |= {"embedding and MLP 0": ["embed", "mlp0"], "later MLPs": [f"mlp{layer}" for layer in range(1, last)]}
+    return stage(f"into {names(receivers)}", dh.patch_paths, NEW, receiver=receivers, senders=groups, inputs=["k", "v"])
+
+
+def beyond_control(paths):
+    """How much further the previous-token heads' paths into the keys move the density than the other heads' do."""
+    pair = {
+        name: paths.sel(sender=[name]).assign_coords(sender=["heads"]) for name in paths.sender.values[1::-1].tolist()
+    }
+    return interval(dh.compare(pair).sel(input="k", measure="hellinger").squeeze(), "difference", ".3f")
+
+
 wiring = stage("wiring", dh.trace_circuit, found, prompts=args.prompts)
-print(f"{int(wiring.chosen.sum())} of {wiring.sizes['edge']} edges, {json.loads(wiring.settings)}\n")
+print(f"{int(wiring.chosen.sum())} of {wiring.sizes['edge']} edges\n")
 table([{name: interval(wiring, name) for name in ("gain", "kept", "circuit_kept", "random_kept")}])
 print(dh.table(wiring)[["effect", "effect_low", "effect_high", "score", "confirmed"]].round(3).to_string(), end="\n\n")
-show(args, "Wiring", dh.plot.wiring(wiring))
 
 dispersive = heads(found.circuit & (found.kind == "dispersive"))
-pattern_of(dispersive)
-# The model's best classical induction heads show what the same patches find where the wiring is known.
-ranked = np.argsort(-found.induction_score.values, axis=None)[:CONTROL_HEADS]
-pattern_of(sorted(divmod(int(at), found.sizes["head"]) for at in ranked))
+previous = heads(found.previous_token_score > LEAST_SCORE)
+# The best classical induction heads show what the same patches find where the wiring is known.
+scores = found.induction_score.where(found.kind != "dispersive", 0).values
+induction = heads(scores >= np.sort(scores, axis=None)[-CONTROL_HEADS])
+print(f"dispersive: {names(dispersive)}\nprevious-token: {names(previous)}\ninduction: {names(induction)}\n")
+inputs = {"into dispersive heads": keys_and_values(dispersive), "into induction heads": keys_and_values(induction)}
+effects(inputs)
+table([{label: beyond_control(paths) for label, paths in inputs.items()}])
 
 # What reaches the logits directly from the dispersive heads, and what the MLPs from there on make of it.
 late = [f"mlp{layer}" for layer in range(dispersive[0][0], found.sizes["layer"])]
-outside = np.argwhere(~found.circuit.values & (found.layer >= dispersive[0][0]).values[:, None])
-others = [tuple(pair) for pair in np.random.default_rng(0).permutation(outside)[: len(dispersive)].tolist()]
-groups = {"dispersive heads": dispersive, "as many other heads": others}
-routes = {
-    "logits": stage("to logits", dh.patch_paths, NEW, receiver="logits", senders=groups | {"late MLPs": late}),
-    "late MLPs": stage("to MLPs", dh.patch_paths, NEW, receiver=late, senders=groups),
-}
-table(
-    [
-        {"senders": sender, "receiver": receiver}
-        | {
-            measure: interval(paths.sel(sender=sender, input="in", measure=measure), "effect")
-            for measure in ("cross_entropy", "hellinger", "width")
-        }
-        for receiver, paths in routes.items()
-        for sender in paths.sender.values
-    ]
+groups = {"dispersive heads": dispersive, "as many other heads": matched(dispersive)}
+into = {"logits": ("logits", groups | {"late MLPs": late}), "late MLPs": (late, groups)}
+effects(
+    {
+        f"into {label}": stage(f"into {label}", dh.patch_paths, NEW, receiver=receiver, senders=senders)
+        for label, (receiver, senders) in into.items()
+    },
+    ("cross_entropy", "hellinger", "width"),
 )
 
 depth = stage("depth", dh.layer_lens, NEW, lengths=LENGTHS)
@@ -105,4 +108,5 @@ table(
         for layer in depth.layer.values
     ]
 )
+show(args, "Wiring", dh.plot.wiring(wiring))
 show(args, "Depth", dh.plot.depth(depth))
