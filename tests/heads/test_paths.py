@@ -72,7 +72,8 @@ def test_donors_and_roles_on_the_token_tree(method):
 @pytest.mark.real
 def test_gpt2_equals_the_same_edit_by_hand():
     model = dh.load_model("openai-community/gpt2")
-    reference = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").eval()
+    # GPT-2's logits are near -100, so in float32 the reference itself is off by up to 2e-5.
+    reference = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").eval().double()
     paths = patch(model, "10.2", ["4.10", "mlp0"])
     assert_as_by_hand(reference, model, paths, [("4.10", "k"), ("mlp0", "q"), ("mlp0", "v")])
 
@@ -85,7 +86,7 @@ def test_a_group_is_patched_as_one():
     assert abs(paths.pdf.sel(sender="some", input="v", prompt=1, n=5) - want).max() < 1e-5
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gptj", "opt", "granite"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gptj", "opt", "falcon"])
 def test_all_of_a_heads_paths_together_are_its_ablation(architecture):
     """Into every later input at once, by the gate itself: q, k and v of one head then each read their own stream."""
     model, ablation = tiny.pair(architecture, "bridge", "whole")[1], dh.Ablation(["0.1"], donors=DONORS)
