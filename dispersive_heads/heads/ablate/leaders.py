@@ -12,7 +12,7 @@ from dispersive_heads.stats.significance import FALSE_DISCOVERY_RATE, q_values
 LEAST_SHARE_OF_LARGEST = 0.05
 
 
-def with_verdicts(effects: xr.Dataset) -> xr.Dataset:
+def with_verdicts(effects: xr.Dataset, least_share: float = LEAST_SHARE_OF_LARGEST) -> xr.Dataset:
     """Add `clear[..., measure]`, and `rank`: from 1, among the sites that clearly raise the loss, and else NaN.
 
     Among hundreds of sites some are clear by chance. `confirmed` marks the ranked ones that false-discovery control
@@ -21,7 +21,7 @@ def with_verdicts(effects: xr.Dataset) -> xr.Dataset:
     site_dims = effects["broken"].dims
     effect = effects["effect"].where(effects["exact"] & ~effects["broken"])
     excludes_zero = (effects["effect_low"] > 0) | (effects["effect_high"] < 0)
-    least = np.maximum(LEAST_SHARE_OF_LARGEST * abs(effect).fillna(0).max(site_dims), effects["noise_floor"].fillna(0))
+    least = np.maximum(least_share * abs(effect).fillna(0).max(site_dims), effects["noise_floor"].fillna(0))
     clear = excludes_zero & (abs(effect) > least)
     raises_loss = effect.where(clear & (effect > 0)).sel(measure=loss_measure(effects), drop=True)
     rank = stats.rankdata(-raises_loss.values.ravel(), "ordinal", nan_policy="omit").astype(float)

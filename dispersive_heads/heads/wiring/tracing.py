@@ -17,6 +17,7 @@ from dispersive_heads.errors import require_result, whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.heads.ablate.attribution import gate_gradients
 from dispersive_heads.heads.ablate.each import effects_of_each
+from dispersive_heads.heads.ablate.leaders import with_verdicts
 from dispersive_heads.heads.ablate.selection import LEAST_GAIN
 from dispersive_heads.heads.ablate.trial import Trial
 from dispersive_heads.heads.wiring.choosing import EdgeSet, Scores, Wiring
@@ -40,6 +41,8 @@ from dispersive_heads.task import Task, chosen_format
 LEAST_PROMPTS = 4
 # Selection flatters a set, so it is held to 95% in order to keep about 90% on new prompts.
 SELECTION_SHARE = 0.95
+# One edge, from the embedding to the first MLP, may carry the whole gain, and a sweep's floor would hide the rest.
+LEAST_SHARE_OF_LARGEST = 0.001
 PER_EDGE = ("effect", "effect_low", "effect_high", "clear", "broken", "exact", "rank", "confirmed")
 
 
@@ -164,6 +167,7 @@ class _Tracer:
         effects = effects_of_each(
             trial.probe, gate, leaders[leaders], {}, labels={"edge": names[leaders]}, progress=progress
         )
+        effects = with_verdicts(effects, LEAST_SHARE_OF_LARGEST)
         return {
             name: effects[name].reindex(edge=names, fill_value=False if effects[name].dtype == bool else np.nan)
             for name in PER_EDGE
