@@ -174,7 +174,7 @@ def _of_searches(base: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
     estimate = jackknife_interval(change[0], change[1:], prompts)
     # A share of a gain that may be zero could be anything, and then so could its difference from another.
     unbounded = [name for name in SHARES if name in quantities and np.isinf(base[f"{name}_low"] + other[f"{name}_low"])]
-    bounded = ~np.isin(quantities, unbounded)
+    bounded = np.array([name not in unbounded for name in quantities])
     low, high = np.where(bounded, estimate.low, -np.inf), np.where(bounded, estimate.high, np.inf)
     estimate = replace(estimate, low=low, high=high)
     q = q_values(p_from_interval(estimate.value, estimate.high, prompts))

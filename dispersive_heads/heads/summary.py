@@ -12,12 +12,19 @@ def head_names(chosen: xr.DataArray) -> list[str]:
     return [f"{layer}.{head}" for layer, head in np.argwhere(chosen.transpose("layer", "head").values)]
 
 
+def about_no_task(found: xr.Dataset) -> str:
+    """A model that does better than a uniform guess may only have been given too few prompts."""
+    if found["loss"] < found["uniform_loss"]:
+        return f"This model is not shown to estimate a density in context, on {found.selection_prompts} prompts"
+    return f"This model does not estimate a density in context, as far as {found.selection_prompts} prompts show"
+
+
 def summary(found: xr.Dataset) -> str:
     if not found["does_task"]:
         return (
-            f"This model does not estimate a density in context, as far as {found.selection_prompts} prompts show: its "
-            f"loss is {float(found['loss']):.2f} nats, against {float(found['uniform_loss']):.2f} for a uniform guess, "
-            f"and attention lowers it by {stated(found, 'gain')}. So there is no circuit to find."
+            f"{about_no_task(found)}: its loss is {float(found['loss']):.2f} nats, against "
+            f"{float(found['uniform_loss']):.2f} for a uniform guess, and attention lowers it by "
+            f"{stated(found, 'gain')}. So no circuit is sought."
         )
     return " ".join([_about_gain(found), _about_likeness(found), _about_members(found), *_about_limits(found)])
 

@@ -13,13 +13,14 @@ _QUANTITIES = {"kernel_width": "the formula's kernel width", "pseudo_count": "th
 def program(programs: xr.Dataset, name: str | tuple[int, int]) -> go.Figure:
     """One program's main tables, between the two kinds of token that carry most of its attention.
 
-    Scores are before the softmax, so only their differences matter. An entry that no prompt used is 0.
+    Scores are before the softmax, so only their differences matter. An entry that no prompt used is 0, or by age
+    left out.
     """
     name = "{}.{}".format(*head_of(name))
     one = pick(require_result(programs, "the result of fit_programs", "written_kernel", "main_query"), program=name)
     query, key = one["main_query"].item(), one["main_key"].item()
     looks = one.sel(query=query, key=key)
-    near = slice(-3, 3)
+    near, by_age = slice(-3, 3), looks["looks_age"].sel(age=slice(1, 29))
     panels = {
         "looks: by first digit": (
             looks["looks_digit_offset"].sel(digit_offset=near),
@@ -31,7 +32,7 @@ def program(programs: xr.Dataset, name: str | tuple[int, int]) -> go.Figure:
             "that less the latest number",
             "score",
         ),
-        "looks: by age": (looks["looks_age"].sel(age=slice(1, 29)), "samples ago", "score"),
+        "looks: by age": (by_age.where(by_age != 0), "samples ago", "score"),
         "writes": (one["written_kernel"].dropna("offset"), "offset from the key's token", "logits"),
     }
     title = (
@@ -71,6 +72,8 @@ def edits(test: xr.Dataset) -> go.Figure:
         both = edited.sel(quantity=quantity)
         for index, origin in enumerate(both["origin"].values.tolist()):
             one = both.sel(origin=origin)
+            if one["factor"].isnull().all():
+                continue
             beside = [row + 0.25 * index for row in rows]
             line(
                 fig,

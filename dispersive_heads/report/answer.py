@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import xarray as xr
 
-from dispersive_heads.heads.summary import head_names
+from dispersive_heads.heads.summary import about_no_task, head_names
 from dispersive_heads.report import conclusions
 from dispersive_heads.report.about_heads import leaders, site_name
 from dispersive_heads.report.parts import Finding, Results
@@ -32,10 +32,8 @@ def findings(results: Results) -> list[Finding]:
     """That a model cannot do the task comes first, and then nothing else is claimed."""
     found = results.get("heads")
     if found is not None and not found["does_task"]:
-        prompts = found.selection_prompts
-        headline = f"This model does not estimate a density in context, as far as {prompts} prompts show."
         detail = "To count, it must predict better than a uniform guess, with clear help from attention. "
-        return [Finding(headline, detail + "So there are no heads to find.", "circuit")]
+        return [Finding(f"{about_no_task(found)}.", detail + "So no heads are sought.", "circuit")]
     answers = [*_on_task(results), *_on_kernel(results), *_on_heads(results)]
     nothing = Finding(
         "These results are too few for an overall finding.", "The report lists what is missing.", "limits"
