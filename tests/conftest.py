@@ -3,6 +3,13 @@ import pytest
 import tiny
 import torch
 
+LONGEST_FILES = ("test_study.py", "test_notebooks.py", "test_docs.py", "test_search.py", "test_resume.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left alone with one of them at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -38,9 +38,11 @@ _EDGES = {
 }
 _INPUTS = {"q": ("queries", BLUE), "k": ("keys", ORANGE), "v": ("values", GREEN), "in": ("input", BLUE)}
 # In rows: how far above a head's own row each of its inputs arrives, and the radius of an edge's turn.
-_ARRIVES = {"q": 0.36, "k": 0.0, "v": -0.36, "in": 0.0}
+_ARRIVES = {"q": 1 / 3, "k": 0.0, "v": -1 / 3, "in": 0.0}
 _TURN = 0.45
-_ROW_PIXELS, _THINNEST, _THICKEST = 32, 1.0, 5.0
+# Three letters, one for each input, must fit above each other in a row.
+_ROW_PIXELS = 48
+_THINNEST, _THICKEST = 1.0, 5.0
 _MOST_LENGTHS = 4
 
 

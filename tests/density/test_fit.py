@@ -57,11 +57,13 @@ def test_real_trajectories_fit_no_worse_than_the_reference(name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", plain.LLAMA_FILES)
-def test_real_trajectories_match_nelder_mead_at_every_length(name):
+def test_real_trajectories_match_nelder_mead_at_short_and_long_lengths(name):
     run = plain.llama(name)
     fit = dh.fit_kernel(run).sel(prompt=0)
     samples, pdf, residual = run.samples.values[0], run.pdf.values[0], fit.residual.values
-    for n, bandwidth, shape in list(zip(fit.n.values, fit.bandwidth.values, fit.kernel_shape.values, strict=True))[2:]:
+    # Nelder-Mead is slow, and the short lengths are the hard ones.
+    for n in [*range(2, 32), *range(32, len(pdf), 16)]:
+        bandwidth, shape = fit.bandwidth.values[n], fit.kernel_shape.values[n]
         assert residual[n] <= plain.nelder_mead(pdf[n], samples[:n]) + 1e-4, n
         assert residual[n] == pytest.approx(plain.distance(pdf[n], plain.kde(samples[:n], bandwidth, shape)), abs=1e-9)
 

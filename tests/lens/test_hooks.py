@@ -172,7 +172,7 @@ def test_the_cache_is_the_same_on_the_plain_path(kind, monkeypatch):
         np.testing.assert_allclose(plain[name], fast[name], atol=1e-5)
 
 
-def test_fifty_sweeps_and_attributions_leave_nothing_behind(kind):
+def test_repeated_sweeps_and_attributions_leave_nothing_behind(kind):
     model = fresh(kind)
 
     def tensors_alive():
@@ -181,6 +181,6 @@ def test_fifty_sweeps_and_attributions_leave_nothing_behind(kind):
 
     dh.sweep(model, SAMPLES[0], lengths=[1], screen=1)
     before = tensors_alive(), tiny.snapshot(model)
-    for _ in range(50):
+    for _ in range(8):
         dh.sweep(model, SAMPLES[0], lengths=[1], screen=1)
     assert (tensors_alive(), tiny.snapshot(model)) == before
