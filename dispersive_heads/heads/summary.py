@@ -13,8 +13,11 @@ def head_names(chosen: xr.DataArray) -> list[str]:
 
 
 def about_no_task(found: xr.Dataset) -> str:
-    """A model that does better than a uniform guess may only have been given too few prompts."""
-    if found["loss"] < found["uniform_loss"]:
+    """A model that does better than a uniform guess may only have been given too few prompts.
+
+    A search that version 0.1 saved does not hold the uniform guess's loss, so it gets the weaker sentence.
+    """
+    if "uniform_loss" not in found or found["loss"] < found["uniform_loss"]:
         return f"This model is not shown to estimate a density in context, on {found.selection_prompts} prompts"
     return f"This model does not estimate a density in context, as far as {found.selection_prompts} prompts show"
 
