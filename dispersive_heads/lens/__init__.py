@@ -9,7 +9,8 @@ from dispersive_heads.lens.aligned import AtReaders
 from dispersive_heads.lens.direct import DirectPaths, RowStore, decompose
 from dispersive_heads.lens.edges.gate import EdgeGate
 from dispersive_heads.lens.edges.graph import Edge, Graph
-from dispersive_heads.lens.engine.paths import Start, Tap
+from dispersive_heads.lens.engine.paths import Start
+from dispersive_heads.lens.engine.taps import Tap
 from dispersive_heads.lens.extract import read_over_orders, read_trajectory
 from dispersive_heads.lens.gate import Gate, require_attention
 from dispersive_heads.lens.interventions import (

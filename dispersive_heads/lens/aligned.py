@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.direct import RowStore
+from dispersive_heads.lens.engine.taps import AtRows
 from dispersive_heads.lens.gate import Gate, headless_hooks
 from dispersive_heads.lens.probe import Probe
-from dispersive_heads.lens.replacements import AtRows, DonorSamples
+from dispersive_heads.lens.replacements import DonorSamples
 from dispersive_heads.lens.sites import Sites
 
 

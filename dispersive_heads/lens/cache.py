@@ -12,7 +12,7 @@ from torch import Tensor
 from dispersive_heads.density.samples import Lengths, Samples, check_size
 from dispersive_heads.errors import InputError
 from dispersive_heads.format import Format
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import Tap
 from dispersive_heads.lens.interventions import Intervention, gate_for, settings_of, with_donors
 from dispersive_heads.lens.models.adapter import Adapter
 from dispersive_heads.lens.models.classes import adapt

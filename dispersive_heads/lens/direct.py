@@ -19,7 +19,7 @@ from dispersive_heads.errors import InputError
 from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.engine.hooks import user_hooks_suspended
 from dispersive_heads.lens.engine.parity import TOLERANCE
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import Tap
 from dispersive_heads.lens.models.adapter import PerHead, Residual
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.prompt.readout import log_density

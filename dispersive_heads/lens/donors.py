@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dispersive_heads.errors import InputError
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import Tap
 from dispersive_heads.lens.kept import kept_for, room, run_key
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.progress import inner_bar

@@ -12,9 +12,9 @@ from torch import Tensor
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.ablation import Ablation, head_pairs
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import AtRows, Overwriting, Tap
 from dispersive_heads.lens.probe import Probe
-from dispersive_heads.lens.replacements import AtRows, Replacement, replacement_for
+from dispersive_heads.lens.replacements import Replacement, replacement_for
 from dispersive_heads.lens.sites import Sites
 
 Strengths = Float[Tensor, "cell #prompt *grid"]
@@ -94,8 +94,10 @@ class Gate:
         for hook in self._hooks:
             if is_open[hook.members].any() and (layers is None or hook.layer in layers):
                 by_unit = by_site[..., hook.members] @ hook.units.to(by_site)
-                gate = self._function(by_unit, self.replacement.at(hook.name, prompts), prompts.stop - prompts.start)
-                taps.append((hook.name, gate))
+                replacement = self.replacement.at(hook.name, prompts)
+                gate = self._function(by_unit, replacement, prompts.stop - prompts.start)
+                overwrites = self.acts_at is None and not by_unit.requires_grad and bool((by_unit == 1).all())
+                taps.append((hook.name, Overwriting(gate, replacement) if overwrites else gate))
         return taps
 
     def _function(self, strength: Float[Tensor, "#cell #prompt unit"], replacement: AtRows, prompts: int) -> Callable:

@@ -14,7 +14,7 @@ from dispersive_heads.format import Format
 from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.ablation import Heads, head_mask, head_pairs
 from dispersive_heads.lens.cache import label_rows
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import Tap
 from dispersive_heads.lens.interventions import Intervention, as_programs, gate_for, settings_of, with_donors
 from dispersive_heads.lens.probe import open_probe
 from dispersive_heads.lens.programs.running import program_patterns

@@ -1,24 +1,22 @@
 """What a gate puts in a site's place: zero, or what the site outputs on donor prompts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from dispersive_heads.density.samples import as_samples
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.ablation import Ablation
 from dispersive_heads.lens.donors import ByHook, DonorSamples, donor_activations
+from dispersive_heads.lens.engine.taps import AtRows
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.stats.streams import stream
 
 MEAN_DONORS = 32
-
-AtRows = Callable[[Int[Tensor, "row"]], Float[Tensor, "..."]]
-"""From rows of the tree to something that broadcasts against an activation `[prompt, row, ...]`."""
 
 
 class Replacement(Protocol):

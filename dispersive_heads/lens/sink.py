@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dispersive_heads.errors import InputError, finite_number
 from dispersive_heads.lens.ablation import Heads, head_mask, head_pairs
+from dispersive_heads.lens.engine.taps import AtRows
 from dispersive_heads.lens.gate import Gate, headless_hooks, require_attention
 from dispersive_heads.lens.probe import Probe
-from dispersive_heads.lens.replacements import AtRows, Zero
+from dispersive_heads.lens.replacements import Zero
 from dispersive_heads.lens.sites import Site
 
 

@@ -21,11 +21,11 @@ from dispersive_heads.lens.ablation import Ablation
 from dispersive_heads.lens.edges.graph import ONLY_INPUT, Graph
 from dispersive_heads.lens.edges.survey import HEAD_INPUTS
 from dispersive_heads.lens.engine.hooks import Call
-from dispersive_heads.lens.engine.paths import Tap
+from dispersive_heads.lens.engine.taps import AtRows, Tap
 from dispersive_heads.lens.gate import Gate, Strengths, rows_with
 from dispersive_heads.lens.models.adapter import PerHead, Residual
 from dispersive_heads.lens.probe import Probe
-from dispersive_heads.lens.replacements import AtRows, replacement_for
+from dispersive_heads.lens.replacements import replacement_for
 from dispersive_heads.lens.sites import Site, Sites
 
 Rows = Int[Tensor, "row"]

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+Forwards = dict[nn.Module, Callable]
+"""Modules, each with a stand-in for its `forward`."""
+
 _FRAMEWORKS = ("transformer_lens", "transformers", "accelerate")
 
 

@@ -1,7 +1,6 @@
 """Two ways to run a token tree, with one interface: in one pass, or as the ordinary prompts that it stands for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,23 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
-from dispersive_heads.errors import InputError
-from dispersive_heads.lens import hook_names
 from dispersive_heads.lens.engine.attention import TreeAttention
-from dispersive_heads.lens.engine.hooks import Call, attached, intercepted, is_hooked, replaced, user_hooked
+from dispersive_heads.lens.engine.hooks import Forwards, is_hooked, replaced
 from dispersive_heads.lens.engine.products import fast_products
 from dispersive_heads.lens.engine.shortcuts import shortcuts
+from dispersive_heads.lens.engine.skipping import fixed_attention, last_mlps_at_readers
+from dispersive_heads.lens.engine.taps import Tap, tapped
 from dispersive_heads.lens.models.adapter import Adapter, Residual
 from dispersive_heads.lens.prompt.readout import Readout, precise, read_density, valid_share
 from dispersive_heads.lens.prompt.tree import Tree
-
-Tap = tuple[str | nn.Module, Callable[[Any, Int[Tensor, "row"]], Tensor | None]]
-"""A hook point's name, and a function of its activation and of the tree rows that the activation covers.
-
-With a module in place of the name, the function gets the module's `Call`, and may return another input for it.
-"""
 
 FULL_LOGITS_AT_ONCE = 2**23
 
@@ -57,32 +50,6 @@ class Path(Protocol):
         """A run for the taps alone."""
 
 
-@contextmanager
-def _tapped(adapter: Adapter, taps: Sequence[Tap], rows: Int[Tensor, "row"]) -> Iterator[None]:
-    named = [(name, function) for name, function in taps if isinstance(name, str)]
-    silent = dict.fromkeys(name for name, _ in named)
-
-    def hook_for(name: str, function: Callable) -> Callable:
-        def call(activation: Tensor, hook: Any) -> Tensor | None:
-            silent.pop(name, None)
-            if name.endswith(".hook_z") and activation.shape[2:-1] != (adapter.heads,):
-                raise InputError(f"TransformerLens does not split this model's {name!r} into its {adapter.heads} heads")
-            return function(activation, rows.to(activation.device))
-
-        return call
-
-    def on_call(function: Callable) -> Callable[[Call], Tensor | None]:
-        return lambda call: function(call, rows.to(call.input.device))
-
-    with (
-        attached([(adapter.hook_point(name), hook_for(name, function)) for name, function in named]),
-        intercepted([(module, on_call(function)) for module, function in taps if isinstance(module, nn.Module)]),
-    ):
-        yield
-    for name in silent:
-        raise InputError(f"the model never produces {name!r} with its present settings; see the use_* flags of its cfg")
-
-
 class FastPath:
     """The model's own blocks, one after another, with their attention replaced by the tree's."""
 
@@ -91,66 +58,39 @@ class FastPath:
         self._rows = torch.arange(tree.size, device=adapter.device)
         self._positions = torch.as_tensor(tree.position, device=adapter.device)
         attend = TreeAttention(tree)
-        self._forwards = [
-            (block.attn, adapter.attention_forward(layer, attend, self._positions))
+        self._forwards = shortcuts(adapter) | {
+            block.attn: adapter.attention_forward(layer, attend, self._positions)
             for layer, block in enumerate(adapter.model.blocks)
-        ]
-        self._forwards += shortcuts(adapter)
+        }
 
     def advance(self, start: Start, layer: int, taps: Sequence[Tap] = ()) -> Start:
-        with (
-            _tapped(self._adapter, taps, self._rows),
-            replaced("forward", self._forwards),
-            fast_products(self._adapter.device),
-        ):
+        with tapped(self._adapter, taps, self._rows):
+            return Start(start.tokens, layer, self._entering(start, layer, {}))
+
+    def _entering(self, start: Start, layer: int, fixed: Forwards) -> tuple[Residual, dict[str, Any]]:
+        with replaced("forward", (self._forwards | fixed).items()), fast_products(self._adapter.device):
             residual, arguments = start.entering or self._adapter.embed(start.tokens, self._positions)
             for each in range(start.layer, layer):
                 residual = self._adapter.block(each, residual, arguments)
-        return Start(start.tokens, layer, (residual, arguments))
+        return residual, arguments
 
-    def _normalised(self, start: Start) -> Residual:
-        final = self.advance(start, self._adapter.layers).entering
-        assert final is not None
-        return self._adapter.normalise(final[0])
+    def _normalised(self, start: Start, fixed: Forwards) -> Residual:
+        return self._adapter.normalise(self._entering(start, self._adapter.layers, fixed)[0])
 
     def _unembed_is_hooked(self) -> bool:
         return any(map(is_hooked, self._adapter.model.unembed.modules()))
 
     def visit(self, start: Start, taps: Sequence[Tap]) -> None:
-        with _tapped(self._adapter, taps, self._rows):
-            normalised = self._normalised(start)
+        with tapped(self._adapter, taps, self._rows):
+            normalised = self._normalised(start, {})
             if self._unembed_is_hooked():
                 self._adapter.unembed(normalised)
 
-    @cached_property
-    def _after_last_attention(self) -> set[nn.Module]:
-        model, last = self._adapter.model, self._adapter.model.blocks[-1]
-        ends = [last, model.unembed, getattr(model, "ln_final", model.unembed)]
-        entry = self._adapter.hook_points.get(hook_names.residual_before(self._adapter.layers - 1))
-        before = {last, entry, *getattr(last, "attn", last).modules()}
-        return {module for end in ends for module in end.modules()} - before
-
-    @contextmanager
-    def _last_mlp_at_readers(self) -> Iterator[None]:
-        """No density depends on what the last MLP gives the other rows, so they are skipped unless a hook sees them."""
-        last = self._adapter.model.blocks[-1]
-        mlp, is_watched = getattr(last, "mlp", None), last._forward_hooks or user_hooked(self._after_last_attention)
-        if mlp is None or not self._adapter.is_tested or is_watched:
-            yield
-            return
-        readers = self._tree.readers.ravel()
-
-        def spread(module: nn.Module, args: tuple, output: Residual) -> Residual:
-            everywhere = output.new_zeros(len(output), self._tree.size, output.shape[-1])
-            everywhere[:, readers] = output
-            return everywhere
-
-        with intercepted([(mlp, lambda call: call.input[:, readers])]), mlp.register_forward_hook(spread):
-            yield
-
     def run(self, start: Start, taps: Sequence[Tap] = ()) -> Readout:
-        with _tapped(self._adapter, taps, self._rows), self._last_mlp_at_readers():
-            normalised = self._normalised(start)
+        adapter = self._adapter
+        fixed, taps = fixed_attention(adapter, taps, self._rows, len(start.tokens))
+        with tapped(adapter, taps, self._rows), last_mlps_at_readers(adapter, self._tree, fixed):
+            normalised = self._normalised(start, fixed)
             if self._unembed_is_hooked():
                 logits = self._adapter.unembed(normalised)[:, self._tree.readers]
                 return self._read(logits, logits[..., self._number_tokens], lambda chosen: chosen)
@@ -203,7 +143,7 @@ class PlainPath:
 
     def _forwards(self, start: Start, taps: Sequence[Tap]) -> Iterator[tuple[list[int], Tensor]]:
         for rows in self._tree.plain_prompts():
-            with _tapped(self._adapter, taps, torch.as_tensor(rows)):
+            with tapped(self._adapter, taps, torch.as_tensor(rows)):
                 logits = self._adapter.plain_logits(start.tokens[:, rows])
             yield rows.tolist(), logits
 

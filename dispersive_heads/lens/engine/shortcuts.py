@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from dispersive_heads.lens.engine.hooks import is_hooked, replaced
+from dispersive_heads.lens.engine.hooks import Forwards, is_hooked, replaced
 from dispersive_heads.lens.models.adapter import Adapter, Residual
 
 MLP_ELEMENTS_AT_ONCE = 2**22
@@ -18,11 +18,10 @@ GELU_LINEAR = 2 * float(np.sqrt(2 / np.pi))
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
-def shortcuts(adapter: Adapter) -> list[tuple[nn.Module, Callable]]:
-    """Modules, each with a stand-in for its `forward`."""
+def shortcuts(adapter: Adapter) -> Forwards:
     if adapter.device.type != "cpu":
-        return []
-    forwards: dict[nn.Module, Callable] = {}
+        return {}
+    forwards: Forwards = {}
     if adapter.dtype == torch.float32:
         for module in adapter.modules:
             # A forward that the user has replaced is theirs to keep.
@@ -31,7 +30,7 @@ def shortcuts(adapter: Adapter) -> list[tuple[nn.Module, Callable]]:
     if adapter.is_tested:
         for mlp in (block.mlp for block in adapter.model.blocks if hasattr(block, "mlp")):
             forwards[mlp] = _in_pieces(mlp, forwards.get(mlp, mlp.forward), adapter.cfg.d_mlp or adapter.cfg.d_model)
-    return list(forwards.items())
+    return forwards
 
 
 def _class_name(module: nn.Module) -> tuple[str, str]:

@@ -152,3 +152,7 @@ class Adapter(ABC):
     @abstractmethod
     def attention_forward(self, layer: int, attend: Attend, positions: Int[Tensor, "row"]) -> Callable:
         """A stand-in for the layer's `attn.forward`: its projections and hook points around `attend`."""
+
+    @abstractmethod
+    def attention_result(self, layer: int, z: PerHead, copies: int) -> Any:
+        """What the layer's `attn.forward` returns when its heads give `z`, for a batch that holds it so many times."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.attention import Attend
 from dispersive_heads.lens.engine.hooks import Call, replaced, user_hooks_suspended
-from dispersive_heads.lens.models.adapter import Adapter, OutputProjection, Residual, Stop
+from dispersive_heads.lens.models.adapter import Adapter, OutputProjection, PerHead, Residual, Stop
 from dispersive_heads.lens.models.families import RECURRENT_PARTS, Family, family_of
 from dispersive_heads.lens.models.mending import delegates, layers_to_mend, stand_ins
 from dispersive_heads.lens.models.takeover import IMPLEMENTATION, can_take_over, is_fused, own_forward
@@ -141,3 +141,6 @@ class BridgeAdapter(Adapter):
 
     def attention_forward(self, layer: int, attend: Attend, positions: Int[Tensor, "row"]) -> Callable:
         return partial(own_forward, self.model.blocks[layer].attn, self.family, attend)
+
+    def attention_result(self, layer: int, z: PerHead, copies: int) -> tuple[Residual, None]:
+        return self.model.blocks[layer].attn.o(z.flatten(2)).repeat(copies, 1, 1), None

@@ -72,13 +72,18 @@ class HookedAdapter(Adapter):
             if angles is not None:
                 q = attn.hook_rot_q(_rotate(q, *angles, cfg.rotary_adjacent_pairs))
                 k = attn.hook_rot_k(_rotate(k, *angles, cfg.rotary_adjacent_pairs))
-            z = attn.hook_z(attend(q, k, v, scoring))
-            if cfg.use_attn_result:
-                result = einops.einsum(z, attn.W_O, "batch row head d, head d model -> batch row head model")
-                return attn.hook_result(result).sum(2) + attn.b_O
-            return nn.functional.linear(z.flatten(2), attn.W_O.flatten(0, 1).T, attn.b_O)
+            return self._output(attn, attn.hook_z(attend(q, k, v, scoring)))
 
         return forward
+
+    def attention_result(self, layer: int, z: PerHead, copies: int) -> Residual:
+        return self._output(self.model.blocks[layer].attn, z).repeat(copies, 1, 1)
+
+    def _output(self, attn: Any, z: PerHead) -> Residual:
+        if self.cfg.use_attn_result:
+            result = einops.einsum(z, attn.W_O, "batch row head d, head d model -> batch row head model")
+            return attn.hook_result(result).sum(2) + attn.b_O
+        return nn.functional.linear(z.flatten(2), attn.W_O.flatten(0, 1).T, attn.b_O)
 
     def _angles(self, attn: Any, positions: Int[Tensor, "row"]) -> tuple[Tensor, Tensor]:
         """The cosines, and the sines with the sign that each takes in the rotation."""

@@ -7,11 +7,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dispersive_heads.density.samples import check_size
+from dispersive_heads.lens.engine.taps import AtRows
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.programs import looks, writes
 from dispersive_heads.lens.programs.reading import Reading
 from dispersive_heads.lens.prompt.tree import Tree
-from dispersive_heads.lens.replacements import AtRows, DonorSamples
+from dispersive_heads.lens.replacements import DonorSamples
 from dispersive_heads.lens.sites import Site, Sites
 
 Tables = dict[str, Float[Tensor, "program ..."]]
