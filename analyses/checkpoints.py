@@ -11,8 +11,7 @@ import argparse
 import gc
 from pathlib import Path
 
-import numpy as np
-from common import interval, table
+from common import heads_in, interval, table
 
 import dispersive_heads as dh
 
@@ -58,18 +57,14 @@ def search(model, checksum, args):
     return dh.load(path)
 
 
-def names(mask):
-    return [f"{layer}.{head}" for layer, head in np.argwhere(mask.transpose("layer", "head").values)]
-
-
 def dispersive(found):
-    return names(found["circuit"] & (found["kind"] == "dispersive"))
+    return heads_in(found["circuit"] & (found["kind"] == "dispersive"))
 
 
 def overview(searches):
     rows, previous = [], None
     for label, found in searches.items():
-        circuit = names(found["circuit"])
+        circuit = heads_in(found["circuit"])
         rows.append(
             {
                 "checkpoint": label,

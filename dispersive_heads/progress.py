@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 30
 _bars: weakref.WeakSet[tqdm] = weakref.WeakSet()
 
 
-def progress_bar(label: str, total: int | None, unit: str, show: bool) -> tqdm:
+def progress_bar(label: str, total: int, unit: str, show: bool) -> tqdm:
     return _bar(desc=label, total=total, unit=unit, disable=not show)
 
 

@@ -105,7 +105,7 @@ def find_heads(
         )
         again = [probe.for_task(task_for(seed + step).part(slice(half))) for step in range(1, seeds)]
         found = _circuit(probe, half, again, match, bool(mlps), progress)
-        scores = [classical_scores(probe), jittered_repeat(probe, max(LEAST_JITTER_PROMPTS, prompts // 2))]
+        scores = [classical_scores(probe), jittered_repeat(probe, max(LEAST_JITTER_PROMPTS, prompts // 2), progress)]
 
     # `n` is taken by the kernels' bands, and `prompt` and `sample` by the task.
     kernels = kernels.drop_vars(["prompt", "sample"]).rename(

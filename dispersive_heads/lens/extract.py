@@ -16,7 +16,7 @@ from dispersive_heads.lens.interventions import Intervention, gate_for, settings
 from dispersive_heads.lens.kept import kept_for, run_key
 from dispersive_heads.lens.orders import over_orders, probes_by_order
 from dispersive_heads.lens.probe import Probe, open_probe
-from dispersive_heads.progress import progress_bar
+from dispersive_heads.progress import inner_bar, progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.task import Task, chosen_format
 
@@ -129,7 +129,8 @@ def _run(probe: Probe, gate: Gate | None, progress: bool) -> Densities:
         pdf[prompts], format_mass[prompts] = readout.as_arrays()
         bar.update(prompts.stop - prompts.start)
 
-    with progress_bar("extract", len(pdf), "prompt", progress) as bar:
+    bar = progress_bar("extract", len(pdf), "prompt", True) if progress else inner_bar("prompts", len(pdf), "prompt")
+    with bar:
         probe.for_batches(run)
     if np.isnan(pdf).any():
         raise InputError(f"the model's logits are not finite in {probe.provenance['dtype']}; check its hooks and dtype")

@@ -97,6 +97,20 @@ def test_the_jitter_boost_tells_smoothing_from_exact_and_fuzzy_matching(matching
     assert abs(found.jitter_boost.sel(jitter=8)) < 0.05
 
 
+@pytest.mark.parametrize("style", ["digits", "whole"])
+def test_the_attention_after_a_near_repeat_is_that_of_an_ordinary_prompt(style):
+    _, model = tiny.pair(style=style)
+    with lens.open_probe(model, Task.given([0])) as probe:
+        found = repeats.jittered_repeat(probe, 2)
+    values, followers = repeats._jittered_prompts(100, 2 * len(repeats.JITTERS), seed=0)
+    tokens = torch.tensor([tiny.encode(model.tokenizer, numbers) for numbers in values])
+    pattern = model.run_with_cache(tokens)[1]["blocks.1.attn.hook_pattern"].detach()
+    on_numbers = pattern[:, :, -1, 1:].unflatten(-1, (values.shape[1], -1)).sum(-1).numpy()
+    cued, control = (on_numbers[np.arange(len(values)), :, each] for each in followers)
+    expected = (cued - control).reshape(2, len(repeats.JITTERS), -1).mean(0)
+    np.testing.assert_allclose(found.jitter_attention.sel(layer=1).T, expected, atol=1e-5)
+
+
 def test_a_batch_that_runs_out_of_memory_is_counted_once(monkeypatch):
     model = tiny.pair()[1]
     expected, of_values, failures = dh.head_kernels(model, prompts=8), lens.DirectPaths.of_values, []

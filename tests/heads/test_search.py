@@ -92,6 +92,8 @@ def test_the_circuit_is_planted_heads_and_its_figures_are_those_of_real_ablation
 def test_every_measure_of_faithfulness_is_that_of_real_ablations(model, method, start):
     new, heads = dh.targets.gaussian((25, 75), (2, 8)).sample(8, prompts=3), [planted.DISPERSIVE]
     judged = dh.evaluate_circuit(model, heads, new)
+    without = dh.evaluate_circuit(model, heads, new, resample=False)
+    assert without.equals(judged.drop_vars([name for name in judged if name.startswith("resampled_")]))
     clean, blind, alone, without = (
         dh.extract(model, new, lengths=[4, 8], ablate=dh.Ablation(chosen, method, keep_only=only))
         for chosen, only in (([], False), ([], True), (heads, True), (heads, False))

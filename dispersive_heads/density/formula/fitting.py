@@ -24,6 +24,7 @@ from dispersive_heads.density.formula.terms import BLIND, TERMS, Parameter, chos
 from dispersive_heads.density.kernel import LEAST_WIDTH
 from dispersive_heads.density.samples import as_trajectory, log_spaced
 from dispersive_heads.errors import InputError
+from dispersive_heads.progress import progress_bar
 from dispersive_heads.stats.intervals import Estimate, jackknife_interval, mean_interval, ratio_interval, with_interval
 from dispersive_heads.stats.simultaneous import surely_above_zero
 
@@ -38,7 +39,7 @@ LEAST_EXPLAINED = 0.25
 LEAST_FIRMNESS = 4
 
 
-def fit_formula(run: xr.Dataset, terms: str | Iterable[str] = "all") -> xr.Dataset:
+def fit_formula(run: xr.Dataset, terms: str | Iterable[str] = "all", *, progress: bool = True) -> xr.Dataset:
     """One closed form for all of a trajectory's densities, of at most 32 numbers shared by all prompts and lengths.
 
     The formula ignores the order of the samples, so fit it to densities averaged over orders where you can. Prompts
@@ -50,6 +51,7 @@ def fit_formula(run: xr.Dataset, terms: str | Iterable[str] = "all") -> xr.Datas
         terms: `"all"`; `"core"`, the five numbers of a fixed kernel with a pseudo-count; or a list of names, such as
             `["core", "narrowing"]`. A number's value depends on which other terms are there, so to compare
             `kernel_width` and `pseudo_count` between runs, use `"core"`.
+        progress: Show a bar while the terms are tested.
 
     Returns:
         `value[parameter]`, with its `meaning` and its jackknife interval, from the fits `left_out[fold, parameter]`
@@ -78,7 +80,7 @@ def fit_formula(run: xr.Dataset, terms: str | Iterable[str] = "all") -> xr.Datas
     variables |= {"meaning": ("parameter", [each.meaning for each in parameters]), "tested": ((), prompts > 1)}
     variables |= {"follows_account": ((), False), "narrows": ((), False)}
     if prompts > 1:
-        variables |= _evidence(run, problem, names, numbers)
+        variables |= _evidence(run, problem, names, numbers, progress)
     coordinates = {"parameter": [*numbers], "term": names, "n": run["n"].values}
     attrs = run.attrs | {"equation": equation(numbers, bins), "prompts": prompts, "bins": bins}
     return xr.Dataset(variables, coordinates, attrs)
@@ -108,7 +110,7 @@ class _Folds:
         return hellinger(self.problem.pdf, self.pdf(fits)).mean(1)
 
 
-def _evidence(run: xr.Dataset, problem: Problem, terms: list[str], numbers: Numbers) -> Variables:
+def _evidence(run: xr.Dataset, problem: Problem, terms: list[str], numbers: Numbers, progress: bool) -> Variables:
     prompts = run.sizes["prompt"]
     count = min(FOLDS, prompts)
     folds = _Folds(problem, np.arange(prompts) % count == np.arange(count)[:, None])
@@ -122,7 +124,11 @@ def _evidence(run: xr.Dataset, problem: Problem, terms: list[str], numbers: Numb
     explained = ratio_interval(blind - distance, blind)
     follows = bool(explained.value >= LEAST_EXPLAINED and explained.low > 0)
 
-    earned = np.array([folds.distance([each for each in terms if each != term], numbers) for term in terms]) - distance
+    earned = np.empty((len(terms), prompts))
+    with progress_bar("formula", len(terms), "term", progress) as bar:
+        for index, term in enumerate(terms):
+            earned[index] = folds.distance([each for each in terms if each != term], numbers) - distance
+            bar.update()
     earns = surely_above_zero(earned, least=LEAST_EARNED)
     narrows = False
     if follows and "narrowing" in terms:

@@ -33,6 +33,7 @@ def evaluate_circuit(
     samples: Samples,
     *,
     mlps: Iterable[int] | None = None,
+    resample: bool = True,
     lengths: Lengths | None = None,
     truth: ArrayLike | None = None,
     digits: int | None = None,
@@ -50,6 +51,7 @@ def evaluate_circuit(
         heads: As in `Ablation`.
         mlps: The layers whose MLPs belong to the set. If given, the other MLPs are ablated along with the other heads,
             and the gain includes theirs. By default every MLP stays on.
+        resample: Also judge the set under resample ablation, which on 16 prompts nearly doubles the time.
         lengths: By default 4, 8, 16 and 32, as far as the samples go.
         format: By default that of the search that `heads` came from, if any.
         seed: Draws the donors and the random sets.
@@ -74,9 +76,9 @@ def evaluate_circuit(
         members, sites = asked.sites(probe.adapter.layers, probe.adapter.heads), candidates(probe, mlps is not None)
         if absent := [site for site in members if site not in sites]:
             raise InputError(f"layer {absent[0].layer} has no attention heads")
-        with progress_bar("circuit", judging_runs(len(probe.values)), "run", progress) as bar:
+        with progress_bar("circuit", judging_runs(len(probe.values), resample), "run", progress) as bar:
             trial = Trial.begin(probe, bar.update, sites)
-            result = judge(trial, np.array([site in members for site in sites]))
+            result = judge(trial, np.array([site in members for site in sites]), resample)
             result = result.assign(does_task=does_task(trial), prompts=len(task.values))
     settings = {"heads": sorted(asked.settings["heads"]), "mlps": None if mlps is None else asked.mlps, "seed": seed}
     return recorded(result.assign_attrs(task.samples.attrs), probe.provenance, **settings)

@@ -22,12 +22,13 @@ RUNS = ["model", "circuit alone", "without circuit"]
 Densities = Float[np.ndarray, "cell prompt n bin"]
 
 
-def judge(trial: Trial, circuit: SiteSet) -> xr.Dataset:
+def judge(trial: Trial, circuit: SiteSet, resample: bool = True) -> xr.Dataset:
     """Under mean ablation, beside random sets; and under resample ablation."""
     result = _measures(trial, circuit)
-    resampled = _measures(trial.part(slice(RESAMPLED_PROMPTS)).resampling(), circuit)
-    names = [name + end for name in ("gain", *SHARES, "width_ratio") for end in ("", "_low", "_high")]
-    result = result.assign({f"resampled_{name}": resampled[name] for name in names})
+    if resample:
+        resampled = _measures(trial.part(slice(RESAMPLED_PROMPTS)).resampling(), circuit)
+        names = [name + end for name in ("gain", *SHARES, "width_ratio") for end in ("", "_low", "_high")]
+        result = result.assign({f"resampled_{name}": resampled[name] for name in names})
 
     few = trial.part(slice(RANDOM_PROMPTS))
     random = few.layer_matched(circuit)
@@ -37,9 +38,9 @@ def judge(trial: Trial, circuit: SiteSet) -> xr.Dataset:
     return result
 
 
-def judging_runs(prompts: int) -> int:
+def judging_runs(prompts: int, resample: bool = True) -> int:
     """How many prompts `judge` runs, for a progress bar."""
-    return 2 * prompts + 3 * min(prompts, RESAMPLED_PROMPTS) + 2 * min(prompts, RANDOM_PROMPTS)
+    return 2 * prompts + 3 * resample * min(prompts, RESAMPLED_PROMPTS) + 2 * min(prompts, RANDOM_PROMPTS)
 
 
 def _in_nats(trial: Trial, alone: Densities, without: Densities) -> dict[str, Float[np.ndarray, "*cell prompt"]]:

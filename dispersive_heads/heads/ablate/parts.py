@@ -58,7 +58,7 @@ def ablate_each(
     done = ranks.agree(lambda: {part.name for part in parts if store is not None and store.has(part.name)})
     mine = [part for part in parts if part.name not in done][ranks.index :: ranks.count]
 
-    with progress_bar("sweep", sum(part.cost for part in mine), "block", progress and ranks.index == 0) as bar:
+    with progress_bar("one at a time", sum(part.cost for part in mine), "block", progress and ranks.index == 0) as bar:
         for prompts, same_prompts in groupby(mine, key=lambda part: part.prompts):
             runner = CellRunner(probe, gate, prompts, clean["pdf"].values)
             for part in same_prompts:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dispersive_heads.lens import Probe, Start, Tap, hook_names
+from dispersive_heads.progress import progress_bar
 from dispersive_heads.stats.intervals import mean_interval, with_interval
 from dispersive_heads.stats.streams import stream
 
@@ -21,16 +22,21 @@ JITTER_PAIRS = 5
 NEAR = 2
 
 
-def _each_pattern(probe: Probe, start: Start, reduce: Callable[[Tensor], Tensor]) -> Float[Tensor, "layer ..."]:
-    """NaN in a layer that has no heads."""
-    found: dict[int, Tensor] = {}
+class _Patterns:
+    """Taps that reduce each layer's attention pattern."""
 
-    def tap(layer: int) -> Tap:
-        return hook_names.pattern(layer), lambda value, _: found.update({layer: reduce(value.float())})
+    def __init__(self, probe: Probe, reduce: Callable[[Tensor], Tensor]) -> None:
+        self._layers, self._found = probe.adapter.layers, {}  # type: ignore[var-annotated]
 
-    probe.path.visit(start, [tap(layer) for layer in probe.adapter.attention_layers])
-    missing = torch.full(next(iter(found.values())).shape, torch.nan)
-    return torch.stack([found.get(layer, missing).cpu() for layer in range(probe.adapter.layers)])
+        def tap(layer: int) -> Tap:
+            return hook_names.pattern(layer), lambda value, _: self._found.update({layer: reduce(value.float())})
+
+        self.taps = [tap(layer) for layer in probe.adapter.attention_layers]
+
+    def by_layer(self) -> Float[Tensor, "layer ..."]:
+        """After a run. NaN in a layer that has no heads."""
+        missing = torch.full(next(iter(self._found.values())).shape, torch.nan)
+        return torch.stack([self._found.get(layer, missing).cpu() for layer in range(self._layers)])
 
 
 def classical_scores(probe: Probe) -> xr.Dataset:
@@ -47,7 +53,9 @@ def classical_scores(probe: Probe) -> xr.Dataset:
     queries = np.arange(lead + period, lead + 2 * period)
     lags = {"previous_token_score": 1, "duplicate_token_score": period, "induction_score": period - 1}
     keys = queries - np.array([*lags.values()])[:, None]
-    scores = _each_pattern(plain, Start(tokens), lambda pattern: pattern[:, :, queries, keys].mean((0, 3))).numpy()
+    patterns = _Patterns(plain, lambda pattern: pattern[:, :, queries, keys].mean((0, 3)))
+    plain.path.visit(Start(tokens), patterns.taps)
+    scores = patterns.by_layer().numpy()
     return xr.Dataset({name: (("layer", "head"), scores[..., index]) for index, name in enumerate(lags)})
 
 
@@ -65,7 +73,7 @@ def _jittered_prompts(bins: int, prompts: int, seed: int) -> tuple[Int[np.ndarra
     return np.column_stack([pairs, last]), 2 * np.stack([cued, control]) + 1
 
 
-def jittered_repeat(probe: Probe, prompts_each: int) -> xr.Dataset:
+def jittered_repeat(probe: Probe, prompts_each: int, progress: bool = False) -> xr.Dataset:
     """After A B ... A+d: the attention to B, and the probability near B, less the same for an unrelated B.
 
     Smoothing that ignores the context gives zero at every d, exact prefix matching only at d = 0, fuzzy beyond it.
@@ -74,20 +82,23 @@ def jittered_repeat(probe: Probe, prompts_each: int) -> xr.Dataset:
     values, followers = _jittered_prompts(bins, prompts_each * len(JITTERS), probe.task.seed)
     if values.shape[1] > probe.room:
         return xr.Dataset()
-    plain, tree = (replace(probe.on(values, lengths), has_user_hooks=False) for lengths in ([], [values.shape[1]]))
+    probe = replace(probe.on(values, [values.shape[1]]), has_user_hooks=False)
     attention = np.empty((probe.adapter.layers, len(values), probe.adapter.heads))
     pdf = np.empty((len(values), bins))
 
     def work(prompts: slice) -> None:
         def contrast(pattern: Tensor) -> Tensor:
-            on_numbers = plain.tree.by_sample(pattern[:, :, -1]).sum(-1)
+            on_numbers = probe.tree.by_sample(pattern[:, :, probe.tree.trunk - 1]).sum(-1)
             cued, control = (on_numbers[np.arange(len(pattern)), :, each[prompts]] for each in followers)
             return cued - control
 
-        attention[:, prompts] = _each_pattern(plain, plain.start(prompts), contrast)
-        pdf[prompts] = tree.path.run(tree.start(prompts)).log_pdf[:, 0].exp().cpu()
+        patterns = _Patterns(probe, contrast)
+        pdf[prompts] = probe.path.run(probe.start(prompts), patterns.taps).log_pdf[:, 0].exp().cpu()
+        attention[:, prompts] = patterns.by_layer()
+        bar.update(prompts.stop - prompts.start)
 
-    tree.for_batches(work, patterns=True)
+    with progress_bar("near repeats", len(values), "prompt", progress) as bar:
+        probe.for_batches(work, patterns=True)
     near = abs(np.arange(bins) - values[np.arange(len(values)), followers][..., None]) <= NEAR
     cued, control = (pdf * near).sum(-1)
     by_jitter = attention.reshape(len(attention), prompts_each, len(JITTERS), -1).mean(1)

@@ -13,6 +13,7 @@ from dispersive_heads.heads.ablate.attribution import leading
 from dispersive_heads.heads.ablate.trial import layer_matched
 from dispersive_heads.heads.explain.carriers import attributions, gated, progress_towards
 from dispersive_heads.lens import AtReaders, Probe, Sites, head_sites, open_probe, reordered
+from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.stats.intervals import mean_interval, with_interval
 from dispersive_heads.task import Task, default_target
@@ -31,6 +32,7 @@ def trace_order(
     format: Format | None = None,
     seed: int = 0,
     memory_gb: float | None = None,
+    progress: bool = True,
 ) -> xr.Dataset:
     """Patch heads from another order of the same samples, at the tokens that predict the next number.
 
@@ -40,7 +42,7 @@ def trace_order(
         length: How many samples each prompt has. They come from the default task.
         count: How many heads to choose.
         prompts: To choose the heads, and as many again to judge them.
-        model, digits, format, seed, memory_gb: As in `find_heads`.
+        model, digits, format, seed, memory_gb, progress: As in `find_heads`.
 
     Returns:
         The Hellinger `distance` between two orders; each head's `attribution`, as a share of the way from one density
@@ -53,14 +55,18 @@ def trace_order(
     half = whole_number("prompts", prompts, least=2)
     lengths = [whole_number("length", length, least=2)]
     task = Task.drawn(default_target(digits), "order", 2 * half, lengths=lengths, format=format, seed=seed)
-    with open_probe(model, task, memory_gb=memory_gb) as probe:
+    with open_probe(model, task, memory_gb=memory_gb) as probe, progress_bar("order", 4, "step", progress) as bar:
         sites = head_sites(probe.adapter.layers, probe.adapter.heads)
         start, goal = _two_orders(probe.part(slice(half)), sites)
+        bar.update()
         attribution = (attributions(start, goal) / _whole_way(start, goal)).mean(-1)
         chosen = leading(attribution, whole_number("count", count))
+        bar.update()
 
         start, goal = _two_orders(probe.part(slice(half, None)), sites)
+        bar.update()
         patched = gated(start, goal.gate_in(start.probe), [chosen, layer_matched(sites, chosen, half, seed)])
+        bar.update()
     own, random = progress_towards(patched, start, goal) / _whole_way(start, goal)
     distance = mean_interval(hellinger(start.pdf, goal.pdf)[:, 0])
     result = xr.Dataset(

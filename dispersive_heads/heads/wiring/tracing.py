@@ -19,7 +19,7 @@ from dispersive_heads.heads.ablate.attribution import gate_gradients
 from dispersive_heads.heads.ablate.each import effects_of_each
 from dispersive_heads.heads.ablate.leaders import with_verdicts
 from dispersive_heads.heads.ablate.selection import LEAST_GAIN
-from dispersive_heads.heads.ablate.trial import Trial
+from dispersive_heads.heads.ablate.trial import Trial, counting_runs
 from dispersive_heads.heads.wiring.choosing import EdgeSet, Scores, Wiring
 from dispersive_heads.lens import (
     Ablation,
@@ -33,7 +33,6 @@ from dispersive_heads.lens import (
     require_same_model,
     with_donors,
 )
-from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.stats.intervals import mean_interval, ratio_interval, with_interval
 from dispersive_heads.task import Task, chosen_format
@@ -43,6 +42,8 @@ LEAST_PROMPTS = 4
 SELECTION_SHARE = 0.95
 # One edge, from the embedding to the first MLP, may carry the whole gain, and a sweep's floor would hide the rest.
 LEAST_SHARE_OF_LARGEST = 0.001
+# Of each prompt, for the progress bar.
+USUAL_CHOOSING_RUNS, JUDGING_RUNS = 6, 3
 PER_EDGE = ("effect", "effect_low", "effect_high", "clear", "broken", "exact", "rank", "confirmed")
 
 
@@ -101,8 +102,11 @@ def trace_circuit(
         result = result.assign(selected=("prompt", np.arange(len(task.values)) < scoring))
         traced = _no_edges()
         if found["circuit"].any():
-            with progress_bar("wiring", None, "run", progress) as bar:
-                traced = _Tracer(probe, found, bar.update).trace(scoring, leaders, steps, scores_only, progress)
+            runs = steps * scoring
+            if not scores_only:
+                runs += USUAL_CHOOSING_RUNS * scoring + JUDGING_RUNS * (len(task.values) - scoring)
+            with counting_runs("wiring", runs, progress) as done:
+                traced = _Tracer(probe, found, done).trace(scoring, leaders, steps, scores_only, progress)
     result = result.merge(traced).assign_attrs(scoring_prompts=scoring, judging_prompts=len(task.values) - scoring)
     return recorded(result, probe.provenance, seed=seed, scores_only=scores_only, **settings)
 

@@ -15,7 +15,7 @@ from dispersive_heads.lens.engine.hooks import is_hooked
 from dispersive_heads.lens.prompt.tree import Tree
 
 # Small blocks skip most of the masked half of the scores; an accelerator prefers few large ones.
-CPU_BLOCK_ROWS = 160
+CPU_BLOCK_ROWS = 96
 ACCELERATOR_BLOCK_ROWS = 1024
 # Not cuDNN: it plans each new shape slowly, and with a mask in half precision it has given gradients of NaN.
 CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
