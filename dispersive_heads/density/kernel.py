@@ -3,6 +3,7 @@
 import math
 
 import einops
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -31,6 +32,10 @@ def kernel_width(kernel: Float[Tensor, "*batch distance"]) -> Float[Tensor, "*ba
     """Mean absolute offset under the two-sided kernel. Finite even where the bandwidth is barely identified."""
     distance = torch.arange(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
     return 2 * (kernel @ distance) / (2 * kernel.sum(-1) - kernel[..., 0])
+
+
+def log_width(width: Float[np.ndarray, "*batch"]) -> Float[np.ndarray, "*batch"]:
+    return np.log(width.clip(LEAST_WIDTH))
 
 
 def smooth(

@@ -12,7 +12,7 @@ from dispersive_heads.density.fit import fit_kernel
 from dispersive_heads.density.formula.evaluation import formula_pdf
 from dispersive_heads.density.formula.search import Problem, best_fit, refit
 from dispersive_heads.density.formula.terms import NULL
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.density.samples import as_trajectory, bin_counts, next_sample, truth_by_length
 from dispersive_heads.density.uncertainty import PARAMETERS, as_fit
 from dispersive_heads.errors import InputError, whole_number
@@ -95,7 +95,7 @@ def _ranges(lengths: Int[np.ndarray, "n"]) -> Ranges:
 def _curves(fit: xr.Dataset, ranges: Ranges, prefix: str = "") -> Variables:
     variables: Variables = {}
     for name in (*PARAMETERS, "width"):
-        logs = np.log(fit[name].values.clip(LEAST_WIDTH))
+        logs = log_width(fit[name].values)
         variables |= with_interval(prefix + name, ("n",), mean_interval(logs.T).map(np.exp))
     for name in ("bandwidth", "width"):
         overall, by_range = _exponents(fit, name, [(ranges[0][0], ranges[-1][1])])[0], _exponents(fit, name, ranges)
@@ -106,7 +106,7 @@ def _curves(fit: xr.Dataset, ranges: Ranges, prefix: str = "") -> Variables:
 
 def _exponents(fit: xr.Dataset, name: str, ranges: Ranges) -> Float[np.ndarray, "range prompt"]:
     """A bandwidth on a bound is left out. The width is finite there, and stays in."""
-    lengths, logs = fit["n"].values, np.log(fit[name].values.clip(LEAST_WIDTH))
+    lengths, logs = fit["n"].values, log_width(fit[name].values)
     known = ~fit["on_bound"].values | (name == "width")
     slopes = np.full((len(ranges), len(logs)), np.nan)
     for index, prompt in np.ndindex(slopes.shape):

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.errors import InputError, one_of, require_result
 from dispersive_heads.heads.ablate.faithfulness import SHARES
 from dispersive_heads.heads.ablate.loss import Loss, loss_measure
@@ -135,9 +135,9 @@ def _of_clean_runs(base: xr.Dataset, other: xr.Dataset) -> xr.Dataset:
     loss = Loss.of(base)
 
     def per_prompt(sweep: xr.Dataset) -> Float[np.ndarray, "quantity prompt"]:
-        log_width = np.log(sweep["clean_width"].transpose("prompt", "n").values.clip(LEAST_WIDTH))
+        log_widths = log_width(sweep["clean_width"].transpose("prompt", "n").values)
         return np.stack(
-            [loss.per_prompt(sweep["clean_pdf"].transpose("prompt", "n", "bin").values), log_width.mean(-1)]
+            [loss.per_prompt(sweep["clean_pdf"].transpose("prompt", "n", "bin").values), log_widths.mean(-1)]
         )
 
     estimate = mean_interval(per_prompt(other) - per_prompt(base))

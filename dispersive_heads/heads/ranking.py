@@ -10,11 +10,10 @@ import xarray as xr
 from dispersive_heads.errors import InputError, require_result
 from dispersive_heads.heads.ablate.leaders import with_verdicts
 from dispersive_heads.heads.ablate.loss import LOSS_NAMES, loss_measure
+from dispersive_heads.heads.describe.kernels import HEAD
 from dispersive_heads.io.identity import differing_model
-from dispersive_heads.stats.intervals import known_mean, mean_interval, with_interval
+from dispersive_heads.stats.intervals import ENDS, known_mean, mean_interval, with_interval
 
-HEAD = ("layer", "head")
-ENDS = ("", "_low", "_high")
 KIND_COLUMNS = ("kind", "settled", "reach", "circuit")
 MOST_ROWS = 10**6
 _SITE_DIMENSIONS = (HEAD, ("sender",), ("edge",), ("program",), ("layer",))

@@ -12,6 +12,14 @@ def head_names(chosen: xr.DataArray) -> list[str]:
     return [f"{layer}.{head}" for layer, head in np.argwhere(chosen.transpose("layer", "head").values)]
 
 
+def members_of(found: xr.Dataset) -> str:
+    """A search's circuit, as in "17 of the 270 heads"."""
+    members = f"{int(found['circuit'].sum())} of the {int(found['attribution'].count())} heads"
+    if "circuit_mlps" in found:
+        members += f" and {int(found['circuit_mlps'].sum())} of the {found['circuit_mlps'].size} MLPs"
+    return members
+
+
 def about_no_task(found: xr.Dataset) -> str:
     """A model that does better than a uniform guess may only have been given too few prompts.
 
@@ -33,16 +41,10 @@ def summary(found: xr.Dataset) -> str:
 
 
 def _about_gain(found: xr.Dataset) -> str:
-    source, members = (
-        "attention lowers",
-        f"{int(found['circuit'].sum())} of the {int(found['attribution'].count())} heads",
-    )
-    if "circuit_mlps" in found:
-        source = "the heads and MLPs lower"
-        members += f" and {int(found['circuit_mlps'].sum())} of the {found['circuit_mlps'].size} MLPs"
+    source = "the heads and MLPs lower" if "circuit_mlps" in found else "attention lowers"
     return (
         f"On {found.judging_prompts} new prompts, {source} the loss by {stated(found, 'gain')} nats. A circuit of "
-        f"{members} keeps {stated(found, 'kept', '.0%')} of that gain on its own, and removing it costs "
+        f"{members_of(found)} keeps {stated(found, 'kept', '.0%')} of that gain on its own, and removing it costs "
         f"{stated(found, 'lost', '.0%')}. On {found['random_kept'].prompts} of those prompts, random sets from the "
         f"same layers keep {stated(found, 'random_kept', '.0%')} and cost {stated(found, 'random_lost', '.0%')}."
     )

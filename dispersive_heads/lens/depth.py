@@ -12,11 +12,11 @@ from torch import Tensor
 
 from dispersive_heads.density.distances import cross_entropy, hellinger
 from dispersive_heads.density.fit import fit_kernel
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.density.samples import Lengths, Samples, check_size, next_sample, truth_by_length
-from dispersive_heads.errors import InputError
 from dispersive_heads.format import Format
 from dispersive_heads.lens import hook_names
+from dispersive_heads.lens.extract import require_finite
 from dispersive_heads.lens.gate import Gate
 from dispersive_heads.lens.interventions import Intervention, gate_for, settings_of, with_donors
 from dispersive_heads.lens.probe import Probe, open_probe
@@ -87,8 +87,7 @@ def _read_layers(probe: Probe, gate: Gate | None, progress: bool) -> xr.Dataset:
 
     with progress_bar("layers", len(probe.values), "prompt", progress) as bar:
         probe.for_batches(run)
-    if np.isnan(pdf).any():
-        raise InputError(f"the model's logits are not finite in {probe.provenance['dtype']}; check its hooks and dtype")
+    require_finite(pdf, probe)
     dims = ("layer", "prompt", "n", "bin")
     depth = probe.samples.assign(pdf=(dims, pdf), format_mass=(dims[:-1], format_mass))
     return depth.assign_coords(layer=np.arange(len(pdf)))
@@ -116,10 +115,10 @@ def _with_summaries(depth: xr.Dataset) -> xr.Dataset:
         target = next_sample(depth["samples"].values, depth["n"].values, bins)
     by_prompt = known_mean(cross_entropy(target, pdf))
     loss, (mismatched, advantage) = mean_interval(by_prompt), _against_partners(pdf, target, by_prompt)
-    log_width = np.log(fit_kernel(depth)["width"].values.clip(LEAST_WIDTH))
-    width_ratio = mean_interval(known_mean(log_width - log_width[-1])).map(np.exp)
+    log_widths = log_width(fit_kernel(depth)["width"].values)
+    width_ratio = mean_interval(known_mean(log_widths - log_widths[-1])).map(np.exp)
 
-    summaries = with_interval("mean_width", ("layer", "n"), mean_interval(log_width.transpose(0, 2, 1)).map(np.exp))
+    summaries = with_interval("mean_width", ("layer", "n"), mean_interval(log_widths.transpose(0, 2, 1)).map(np.exp))
     by_layer = {"mean_loss": loss, "mismatched_loss": mismatched, "advantage": advantage, "width_ratio": width_ratio}
     by_layer["distance_to_last"] = mean_interval(hellinger(pdf, pdf[-1]).mean(-1))
     for name, estimate in by_layer.items():

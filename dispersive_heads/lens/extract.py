@@ -132,6 +132,10 @@ def _run(probe: Probe, gate: Gate | None, progress: bool) -> Densities:
     bar = progress_bar("extract", len(pdf), "prompt", True) if progress else inner_bar("prompts", len(pdf), "prompt")
     with bar:
         probe.for_batches(run)
+    require_finite(pdf, probe)
+    return pdf, format_mass
+
+
+def require_finite(pdf: Float[np.ndarray, "... bin"], probe: Probe) -> None:
     if np.isnan(pdf).any():
         raise InputError(f"the model's logits are not finite in {probe.provenance['dtype']}; check its hooks and dtype")
-    return pdf, format_mass

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import xarray as xr
 
-from dispersive_heads.heads.summary import about_no_task, head_names
+from dispersive_heads.heads.summary import about_no_task, head_names, members_of
 from dispersive_heads.report import conclusions
 from dispersive_heads.report.about_heads import leaders, site_name
 from dispersive_heads.report.parts import Finding, Results
-from dispersive_heads.report.phrases import by_attribution, heads_called, is_drawn, members_of, source_of
+from dispersive_heads.report.phrases import by_attribution, heads_called, is_drawn, source_of
 from dispersive_heads.stats.wording import counted, stated
 
 NAMED_HEADS = 3

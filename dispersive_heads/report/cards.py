@@ -10,6 +10,7 @@ from dispersive_heads.heads.ablate.loss import loss_measure
 from dispersive_heads.plot.evidence import ORDINALS
 from dispersive_heads.report import tables
 from dispersive_heads.report.parts import Chart, Evidence, Item
+from dispersive_heads.stats.intervals import ENDS
 
 DRAWN_CARDS = 24
 _FACTS = {
@@ -50,7 +51,7 @@ def cards(found: xr.Dataset, effects: xr.Dataset | None, controls: xr.Dataset | 
     facts = tables.heads_table(found, controls).set_index(tables.HEAD).sort_index()
     if effects is not None:
         swept = tables.sweep_table(effects).query("exact").set_index(tables.HEAD)
-        facts = facts.assign(**{f"alone{end}": swept[loss_measure(effects) + end] for end in tables.INTERVAL})
+        facts = facts.assign(**{f"alone{end}": swept[loss_measure(effects) + end] for end in ENDS})
     facts = tables.with_intervals_inline(facts)
     facts = facts[facts["kind"] != "none"]  # in a layer with no attention
 

@@ -2,9 +2,9 @@
 
 import xarray as xr
 
-from dispersive_heads.heads.summary import head_names
+from dispersive_heads.heads.summary import head_names, members_of
 from dispersive_heads.report.about_heads import site_name
-from dispersive_heads.report.phrases import heads_called, listed, members_of, opening_token, spans
+from dispersive_heads.report.phrases import heads_called, listed, opening_token, spans
 from dispersive_heads.stats.wording import counted, stated
 
 EARLIER_SEARCH = "An earlier version saved this search, with intervals that are too narrow, so it is untested."

@@ -38,14 +38,6 @@ def by_attribution(found: xr.Dataset, chosen: xr.DataArray) -> list[str]:
     return [f"{layer}.{head}" for layer, head in ranked.index[::-1]]
 
 
-def members_of(found: xr.Dataset) -> str:
-    """A search's circuit, as in "17 of the 270 heads"."""
-    members = f"{int(found['circuit'].sum())} of the {int(found['attribution'].count())} heads"
-    if "circuit_mlps" in found:
-        members += f" and {int(found['circuit_mlps'].sum())} of the {found['circuit_mlps'].size} MLPs"
-    return members
-
-
 def spans(widths: xr.Dataset, verdict: str) -> str:
     """The ranges of n in which a schedule's verdict holds, with those that touch joined."""
     joined: list[list[int]] = []

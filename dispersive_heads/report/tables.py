@@ -6,9 +6,9 @@ import pandas as pd
 import xarray as xr
 
 from dispersive_heads.heads.ablate.loss import loss_measure
+from dispersive_heads.stats.intervals import ENDS
 
 HEAD = ["layer", "head"]
-INTERVAL = ("", "_low", "_high")
 _HEAD_COLUMNS = (
     "kind",
     "settled",
@@ -31,10 +31,10 @@ def sweep_table(effects: xr.Dataset) -> pd.DataFrame:
     checks = {name: effects[name].mean(("prompt", "n")) for name in ("residual", "format_mass")}
     for measure in effects["measure"].values:
         heading = str(measure)
-        while {heading + end for end in INTERVAL} & {*site, *columns, *checks}:  # a user's metric can have any name
+        while {heading + end for end in ENDS} & {*site, *columns, *checks}:  # a user's metric can have any name
             heading = f"metric_{heading}"
         one = effects.sel(measure=measure, drop=True)
-        columns |= {heading + end: one[f"effect{end}"].where(~effects["broken"]) for end in INTERVAL}
+        columns |= {heading + end: one[f"effect{end}"].where(~effects["broken"]) for end in ENDS}
     table, loss = xr.Dataset(columns | checks).to_dataframe(site).reset_index(), loss_measure(effects)
     table = table[table["exact"] | table[loss].notna()].astype({"rank": "Int64"})
     return table.sort_values(["rank", loss], ascending=[True, False], kind="stable")
@@ -58,7 +58,7 @@ def flat_table(result: xr.Dataset, dimensions: list[str]) -> pd.DataFrame:
 
 def _present(result: xr.Dataset, names: tuple[str, ...]) -> list[str]:
     """Each with its interval, where it has one."""
-    return [name + end for name in names for end in INTERVAL if name + end in result]
+    return [name + end for name in names for end in ENDS if name + end in result]
 
 
 def csv_bytes(table: pd.DataFrame) -> bytes:

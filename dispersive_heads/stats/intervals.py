@@ -10,6 +10,8 @@ from scipy import stats
 CONFIDENCE = 0.95
 # A head's effects are skewed across prompts, and a plain t interval covers as little as 91% of them on few prompts.
 SKEW_ALLOWANCE = 4
+ENDS = ("", "_low", "_high")
+"""How the names of an estimate's three variables end."""
 Summary = Float[np.ndarray, "..."]
 
 

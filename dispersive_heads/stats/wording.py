@@ -3,10 +3,12 @@
 import numpy as np
 import xarray as xr
 
+from dispersive_heads.stats.intervals import ENDS
+
 
 def stated(result: xr.Dataset, name: str, style: str = ".2f") -> str:
     """A scalar variable with its interval, such as "0.98 (95% interval 0.94 to 1.02)"."""
-    value, low, high = (float(result[name + end]) for end in ("", "_low", "_high"))
+    value, low, high = (float(result[name + end]) for end in ENDS)
     style = style.replace(".", "z.")  # a value that rounds to zero has no minus sign
     if np.isnan(value):
         return "an undetermined amount"

@@ -21,7 +21,7 @@ from dispersive_heads.density.formula.search import (
     refit,
 )
 from dispersive_heads.density.formula.terms import BLIND, TERMS, Parameter, chosen_terms, equation, parameters_of
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.density.samples import as_trajectory, log_spaced
 from dispersive_heads.errors import InputError
 from dispersive_heads.progress import progress_bar
@@ -148,9 +148,7 @@ def _evidence(run: xr.Dataset, problem: Problem, terms: list[str], numbers: Numb
     }.items():
         variables |= with_interval(name, (), estimate)
     for name, fit in {"width": kde, "formula_width": of_formula}.items():
-        variables |= with_interval(
-            name, ("n",), mean_interval(np.log(fit["width"].values.clip(LEAST_WIDTH)).T).map(np.exp)
-        )
+        variables |= with_interval(name, ("n",), mean_interval(log_width(fit["width"].values).T).map(np.exp))
     verdicts = {"earns": ("term", earns), "follows_account": ((), follows), "narrows": ((), narrows)}
     return variables | verdicts | {"left_out": (("fold", "parameter"), left_out)}
 

@@ -13,9 +13,8 @@ from dispersive_heads.format import Format
 from dispersive_heads.heads.ablate.faithfulness import judge, judging_runs
 from dispersive_heads.heads.ablate.overlap import without_selection_prompts
 from dispersive_heads.heads.ablate.selection import does_task
-from dispersive_heads.heads.ablate.trial import Trial
+from dispersive_heads.heads.ablate.trial import Trial, counting_runs
 from dispersive_heads.lens import Ablation, Heads, Probe, Sites, head_sites, layer_sites, open_probe
-from dispersive_heads.progress import progress_bar
 from dispersive_heads.provenance import recorded
 from dispersive_heads.task import Task, chosen_format
 
@@ -76,8 +75,8 @@ def evaluate_circuit(
         members, sites = asked.sites(probe.adapter.layers, probe.adapter.heads), candidates(probe, mlps is not None)
         if absent := [site for site in members if site not in sites]:
             raise InputError(f"layer {absent[0].layer} has no attention heads")
-        with progress_bar("circuit", judging_runs(len(probe.values), resample), "run", progress) as bar:
-            trial = Trial.begin(probe, bar.update, sites)
+        with counting_runs("circuit", judging_runs(len(probe.values), resample), progress) as done:
+            trial = Trial.begin(probe, done, sites)
             result = judge(trial, np.array([site in members for site in sites]), resample)
             result = result.assign(does_task=does_task(trial), prompts=len(task.values))
     settings = {"heads": sorted(asked.settings["heads"]), "mlps": None if mlps is None else asked.mlps, "seed": seed}

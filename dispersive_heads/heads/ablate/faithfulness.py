@@ -5,9 +5,9 @@ import xarray as xr
 from jaxtyping import Float, Int
 
 from dispersive_heads.density.fit import fit_kernel
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.heads.ablate.trial import SiteSet, Trial
-from dispersive_heads.stats.intervals import known_mean, mean_interval, ratio_interval, with_interval
+from dispersive_heads.stats.intervals import ENDS, known_mean, mean_interval, ratio_interval, with_interval
 
 # The controls take only the first prompts, since each needs several runs of every prompt.
 RANDOM_PROMPTS = 32
@@ -27,7 +27,7 @@ def judge(trial: Trial, circuit: SiteSet, resample: bool = True) -> xr.Dataset:
     result = _measures(trial, circuit)
     if resample:
         resampled = _measures(trial.part(slice(RESAMPLED_PROMPTS)).resampling(), circuit)
-        names = [name + end for name in ("gain", *SHARES, "width_ratio") for end in ("", "_low", "_high")]
+        names = [name + end for name in ("gain", *SHARES, "width_ratio") for end in ENDS]
         result = result.assign({f"resampled_{name}": resampled[name] for name in names})
 
     few = trial.part(slice(RANDOM_PROMPTS))
@@ -58,7 +58,7 @@ def _measures(trial: Trial, circuit: SiteSet) -> xr.Dataset:
     pdf = trial.pdfs([~circuit, circuit])
     nats = _in_nats(trial, *pdf)
     widths = fit_kernel(trial.as_result("run", np.stack([trial.clean["pdf"].values, *pdf])))["width"].values
-    log_ratio = np.log(widths[1].clip(LEAST_WIDTH) / widths[0].clip(LEAST_WIDTH))
+    log_ratio = log_width(widths[1]) - log_width(widths[0])
     by_prompt = {"loss": trial.matching("truth").clean_loss, **nats, "log_width_ratio": known_mean(log_ratio)}
 
     result: dict[str, tuple] = {}

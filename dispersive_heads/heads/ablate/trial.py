@@ -21,7 +21,7 @@ SiteSet = Bool[np.ndarray, "*grid"]
 
 @contextmanager
 def counting_runs(label: str, expected: int, progress: bool) -> Iterator[Callable[[int], None]]:
-    """A trial's `done`, which moves a bar. A search cannot know its runs beforehand, so the total gives way."""
+    """A trial's `done`, which moves a bar. The runs are not all known beforehand, so the total gives way."""
     with progress_bar(label, expected, "run", progress) as bar:
 
         def done(count: int) -> None:

@@ -12,7 +12,7 @@ from dispersive_heads.density.fit import fit_kernel
 from dispersive_heads.density.formula.evaluation import formula_pdf
 from dispersive_heads.density.formula.search import Numbers, Problem, best_fit, curvature_at, refit
 from dispersive_heads.density.formula.terms import CORE
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.density.samples import Lengths, Samples, as_trajectory
 from dispersive_heads.errors import InputError
 from dispersive_heads.heads.ablate.loss import Loss
@@ -109,7 +109,7 @@ def dispersion_test(
 
     pdf = xr.Variable(("edit", "prompt", "n", "bin"), np.array(measured))
     losses = loss.per_prompt(pdf.values)
-    log_widths = np.log(fit_kernel(probe.samples.assign(pdf=pdf))["width"].values.clip(LEAST_WIDTH)).mean(-1)
+    log_widths = log_width(fit_kernel(probe.samples.assign(pdf=pdf))["width"].values).mean(-1)
     logs = np.stack([_core_numbers(probe.samples, each) for each in (measured, predicted)], axis=1)
 
     def on_log_scale(values: Float[np.ndarray, "fit ..."]) -> Any:

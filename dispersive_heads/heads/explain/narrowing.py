@@ -12,7 +12,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from dispersive_heads.density.fit import fit_kernel
-from dispersive_heads.density.kernel import LEAST_WIDTH
+from dispersive_heads.density.kernel import log_width
 from dispersive_heads.errors import whole_number
 from dispersive_heads.format import Format
 from dispersive_heads.heads.ablate.attribution import gate_gradients, leading
@@ -128,17 +128,17 @@ def trace_narrowing(
             bar.update()
         fresh = read_over_orders(judging, orders) if orders > 1 else read_trajectory(judging)
 
-    def log_width(pdf: Float[np.ndarray, "... prompt 1 bin"], n: int) -> Float[np.ndarray, "... prompt"]:
+    def fitted(pdf: Float[np.ndarray, "... prompt 1 bin"], n: int) -> Float[np.ndarray, "... prompt"]:
         run = judging.task.samples.drop_vars("truth").assign_coords(n=[n])
         fit = fit_kernel(run.assign(pdf=(("case", "prompt", "n", "bin"), pdf.reshape(-1, *pdf.shape[-3:]))))
-        return np.log(fit["width"].values.clip(LEAST_WIDTH)).reshape(pdf.shape[:-2])
+        return log_width(fit["width"].values).reshape(pdf.shape[:-2])
 
     # The repeats have the histogram of the few, so the few serve to fit both.
-    widths, after = log_width(np.mean(ends, 0), few), log_width(np.mean(moved, 0), few)
+    widths, after = fitted(np.mean(ends, 0), few), fitted(np.mean(moved, 0), few)
     fall = widths[0] - widths[1]
     own, random = np.stack([widths[0] - after[:, 0], after[:, 1] - widths[1]], axis=1).transpose(2, 0, 1, 3)
     narrows = bool(mean_interval(fall).low > 0 and fall.mean() >= LEAST_CHANGE)
-    shown = np.vstack([widths, log_width(fresh["pdf"].values, length)])
+    shown = np.vstack([widths, fitted(fresh["pdf"].values, length)])
 
     grid, dims = ("layer", "head"), ("intervention", "direction")
     patched = chosen["patching"]
@@ -189,8 +189,8 @@ def _log_width_slopes(start: AtReaders, gate: Gate, strengths: Float[np.ndarray,
     run = start.probe.samples.assign(pdf=(("prompt", "n", "bin"), gated(start, gate, [strengths])[0]))
     _, in_log_density = log_fit_and_gradient(run, "width")
     # The loss of a target is minus its product with the log density.
-    log_width = Loss("log width", -np.nan_to_num(in_log_density))
-    return gate_gradients(start.probe, gate, log_width, [strengths]).mean(-1)
+    as_loss = Loss("log width", -np.nan_to_num(in_log_density))
+    return gate_gradients(start.probe, gate, as_loss, [strengths]).mean(-1)
 
 
 def _intervene(

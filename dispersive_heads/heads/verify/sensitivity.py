@@ -19,7 +19,7 @@ from dispersive_heads.density.solver import ROUNDING_LOSS
 STEP = 1e-3
 _NUDGES = STEP * torch.cartesian_prod(*[torch.arange(-1, 2, dtype=torch.float64, device="cpu")] * 2)
 # A kernel narrower than this, in bins, stays within its own bin, and its width says nothing more.
-LEAST_WIDTH = 0.01
+WITHIN_ONE_BIN = 0.01
 _IDENTIFIED = {"bandwidth": "bandwidth_identified", "kernel_shape": "shape_identified"}
 TARGETS = ("bandwidth", "width", "kernel_shape")
 
@@ -27,7 +27,7 @@ TARGETS = ("bandwidth", "width", "kernel_shape")
 def identified(fit: xr.Dataset, against: str) -> xr.DataArray:
     """A fitted variable, NaN where the density does not pin it down."""
     if against == "width":
-        return fit["width"].where(fit["width"] >= LEAST_WIDTH)
+        return fit["width"].where(fit["width"] >= WITHIN_ONE_BIN)
     # A fit without these flags says only whether it ended on a bound.
     return fit[against].where(fit[_IDENTIFIED[against]] if _IDENTIFIED[against] in fit else ~fit["on_bound"])
 
@@ -57,7 +57,7 @@ def log_fit_and_gradient(
 def _log_value(point: Float[Tensor, "... 2"], against: str, bins: int) -> Float[Tensor, "..."]:
     log_bandwidth, log_shape = point.unbind(-1)
     if against == "width":
-        return kernel_width(bespoke_kernel(log_bandwidth, log_shape, bins)).clamp(min=LEAST_WIDTH / 2).log()
+        return kernel_width(bespoke_kernel(log_bandwidth, log_shape, bins)).clamp(min=WITHIN_ONE_BIN / 2).log()
     return log_bandwidth if against == "bandwidth" else log_shape
 
 

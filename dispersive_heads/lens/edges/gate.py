@@ -23,7 +23,7 @@ from dispersive_heads.lens.edges.survey import HEAD_INPUTS
 from dispersive_heads.lens.engine.hooks import Call
 from dispersive_heads.lens.engine.taps import AtRows, Tap
 from dispersive_heads.lens.gate import Gate, Strengths, rows_with
-from dispersive_heads.lens.models.adapter import PerHead, Residual
+from dispersive_heads.lens.models.adapter import PerHead, Residual, Stop
 from dispersive_heads.lens.probe import Probe
 from dispersive_heads.lens.replacements import replacement_for
 from dispersive_heads.lens.sites import Site, Sites
@@ -86,10 +86,6 @@ class EdgeGate(Gate):
         senders = [sender for incoming in ports.values() for sender, _ in incoming if sender.layer >= first]
         background = [] if self.background is None else self.background.taps(prompts, layers=layers)
         return background + run.taps(senders)
-
-
-class _Reached(Exception):
-    """Ends a second call of a block, once it has given what was wanted."""
 
 
 @dataclass
@@ -198,7 +194,7 @@ class _Run:
                 return None
             if hook == self._detour.goal:
                 self._detour.found = value
-                raise _Reached
+                raise Stop
             # The stream goes in here, after a user's hooks, since it already holds what they did.
             return self._detour.stream if hook == entering else self._detour.given.get(hook)
 
@@ -233,7 +229,7 @@ class _Run:
         own = self._own[hook_names.residual_before(port[0].layer)]
         detour = self._detour = _Detour(self._patched(own, port), given, goal)
         try:
-            with suppress(_Reached):
+            with suppress(Stop):
                 self._calls["block"].again(own.clone())
         finally:
             self._detour = None

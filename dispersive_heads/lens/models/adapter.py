@@ -22,8 +22,8 @@ PerHead = Float[Tensor, "batch row head d_head"]
 _remembered: weakref.WeakKeyDictionary[Any, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
-class Stop(Exception):
-    """Ends a forward that has given all that was wanted of it."""
+class Stop(BaseException):
+    """Ends a forward that has given what was wanted. It is no `Exception`, which a handler would take for a failure."""
 
 
 class OutputProjection(NamedTuple):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from dispersive_heads.errors import InputError
 from dispersive_heads.lens.engine.batching import is_out_of_memory
+from dispersive_heads.lens.models.adapter import Stop
 from dispersive_heads.lens.models.widening import widened
 from dispersive_heads.stats.streams import stream
 
@@ -130,18 +131,14 @@ def _forward(model: Any, tokens: Int[Tensor, "prompt position"]) -> Any:
     return model(tokens, attention_mask=torch.ones_like(tokens))
 
 
-class _Reached(BaseException):
-    """Ends a forward early. It is no `Exception`, so that no handler on the way takes it for a failure."""
-
-
 def _output_of(block: nn.Module, model: Any, tokens: Int[Tensor, "1 position"]) -> Float[Tensor, "1 position d_model"]:
     outputs = []
 
     def keep(_: nn.Module, __: Any, output: Any) -> None:
         outputs.append((output[0] if isinstance(output, tuple) else output).cpu())
-        raise _Reached
+        raise Stop
 
-    with block.register_forward_hook(keep), suppress(_Reached):
+    with block.register_forward_hook(keep), suppress(Stop):
         _forward(model, tokens)
     return outputs[0]
 
