@@ -41,7 +41,10 @@ def loose(first, tmp_path):
 
 @pytest.fixture
 def released(tmp_path):
-    """`run --quick` and `sweep` as version 0.1 wrote them for a tiny model, without their pages of 5 MB."""
+    """Folders that version 0.1 wrote, without their pages of 5 MB.
+
+    `run` and `sweep` are of a random model. `circuit` holds every stage of a study of the planted one.
+    """
     with tarfile.open(Path(__file__).with_name("fixtures") / "folders-0.1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
@@ -113,9 +116,9 @@ def test_a_sweeps_report_holds_that_sweep_alone(loose):
         write_report(loose)
 
 
-@pytest.mark.parametrize("command", ["run", "sweep"])
-def test_a_released_folder_opens_whole_and_owns_its_report(released, command):
-    folder = released / command
+@pytest.mark.parametrize("made", ["run", "sweep", "circuit"])
+def test_a_released_folder_opens_whole_and_owns_its_report(released, made):
+    folder = released / made
     for path in folder.rglob("*.nc"):
         assert dh.load(path).equals(xr.load_dataset(path))
     table = pd.read_csv(folder / "sweep.csv").dropna(axis=1)
