@@ -4,8 +4,6 @@ import numpy as np
 from common import heads_in, interval, model_named, parser, saved, show, study_folder, table
 
 import dispersive_heads as dh
-from dispersive_heads.density.kernel import log_width
-from dispersive_heads.stats.intervals import mean_interval
 
 arguments = parser(__doc__)
 arguments.add_argument(
@@ -24,26 +22,11 @@ def stage(name, verb, *inputs, **options):
     return saved(args, args.model, name, lambda: verb(model_named(args.model), *inputs, **options))
 
 
-def fall_in_log_width(run):
-    first, *_, last = log_width(dh.fit_kernel(run).width.values).T
-    return first - last
-
-
-def factor(logs):
-    return "{:.2f} [{:.2f}, {:.2f}]".format(*mean_interval(logs).map(np.exp))
-
-
 tag = " ".join(heads)
 programs = stage(f"programs {tag}", dh.fit_programs, heads, TARGET.sample(32, prompts=64, seed=1))
 restored = stage(f"restored {tag}", dh.evaluate_programs, programs, new, singly=False)
 test = stage(f"dispersion {tag}", dh.dispersion_test, programs, new.isel(prompt=slice(32)))
 traced = stage("narrowing", dh.trace_narrowing)
-# A program's kernel is one table for every n, so a fall in width that survives needs no such kernel to narrow.
-stand_ins = {"model": None, "programs": programs, "mean-ablated": dh.Ablation(heads)}
-runs = {
-    name: stage(f"{name} densities {tag}", dh.extract, new, lengths=[4, 8, 16, 32], ablate=ablate)
-    for name, ablate in stand_ins.items()
-}
 
 print(programs[[name for name in programs if programs[name].dims == ("program",)]].to_dataframe().round(2).to_string())
 print(f"{programs.numbers} numbers each restore {interval(restored, 'restored', '.1%')}\n")
@@ -51,13 +34,6 @@ table(
     [
         {"run": run, **{name: interval(restored.sel(run=run), name) for name in ("kl", "loss")}}
         for run in restored.run.values
-    ]
-)
-falls = {name: fall_in_log_width(run) for name, run in runs.items()}
-table(
-    [
-        {"run": name, "width at n = 4 over that at 32": factor(fall), "over the model's": factor(fall - falls["model"])}
-        for name, fall in falls.items()
     ]
 )
 table(

@@ -66,6 +66,15 @@ class Planter:
         shift = 30 * torch.eye(POSITIONS).roll(-1, 1)
         self.plant((0, 0), [("position", "position", shift)], writes=self.eye, into="previous")
 
+    def plant_changing_kernel(self, head, early, late, height=3):
+        """Early commas read a first digit on its own token, and late ones on the next token, through another kernel."""
+        is_late = (torch.arange(POSITIONS) > 50).long()
+        place = 20 * torch.eye(3)[is_late]
+        self.plant(head, [("position", "place", place), only_at(2)], writes=height * self.bump(early))
+        attention, start = self.model.transformer.h[1].attn, head[1] * D_HEAD + 10
+        attention.c_attn.weight[self.at["previous"], 2 * D_MODEL + start :][:, :10] = self.eye
+        attention.c_proj.weight[start : start + 10, self.at["output"]] = height * self.bump(late)
+
     @property
     def first_digits(self):
         """Scores with which a comma attends evenly to the first token of every number."""

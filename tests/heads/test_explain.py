@@ -164,6 +164,18 @@ def test_a_planted_sink_carries_the_narrowing_and_without_it_nothing_narrows():
         assert "nothing to trace" in about_explanation.about_carriers_of_narrowing(traced)
 
 
+def test_a_program_can_imitate_a_kernel_that_narrows():
+    """So, as the manual says, a good program does not show that its head's kernel is fixed."""
+    planter = planted.Planter()
+    planter.plant_previous_token_head()
+    planter.plant_changing_kernel(SMOOTHER, 2.5, 0.7, height=6)
+    model, new = planter.wrapped(), TARGET.sample(32, prompts=8, seed=1)
+    programs = dh.fit_programs(model, [SMOOTHER], TARGET.sample(32, prompts=16))
+    for ablate in (None, programs):
+        width = dh.fit_kernel(dh.extract(model, new, lengths=[4, 32], ablate=ablate)).width
+        assert np.log(width.sel(n=4) / width.sel(n=32)).mean() > np.log(2)
+
+
 def test_a_recency_head_carries_the_order_and_a_counting_head_has_none(model):
     traced = dh.trace_order(model, length=6, count=1, prompts=8)
     assert traced.carries and np.argwhere(traced.carrier.values).tolist() == [list(RECENT)]

@@ -14,23 +14,13 @@ from dispersive_heads.task import Task
 STEADY, NARROWING, WIDENING, NO_PEAK, SIDE_BLUR, BORDERLINE, INDUCTION, GROWING = ((1, head) for head in range(8))
 
 
-def plant_changing_kernel(planter, head, early, late):
-    """Early commas read a first digit on its own token, and late ones on the token after it, through another kernel."""
-    is_late = (torch.arange(planted.POSITIONS) > 50).long()
-    place = 20 * torch.eye(3)[is_late]
-    planter.plant(head, [("position", "place", place), planted.only_at(2)], writes=3 * planter.bump(early))
-    attention, start = planter.model.transformer.h[1].attn, head[1] * planted.D_HEAD + 10
-    attention.c_attn.weight[planter.at["previous"], 2 * planted.D_MODEL + start :][:, :10] = planter.eye
-    attention.c_proj.weight[start : start + 10, planter.at["output"]] = 3 * planter.bump(late)
-
-
 @pytest.fixture(scope="module")
 def model():
     planter = planted.Planter()
     planter.plant_previous_token_head()
     planter.plant(STEADY, planter.first_digits, writes=3 * planter.bump(1.2))
-    plant_changing_kernel(planter, NARROWING, 1.6, 0.8)
-    plant_changing_kernel(planter, WIDENING, 0.8, 1.6)
+    planter.plant_changing_kernel(NARROWING, 1.6, 0.8)
+    planter.plant_changing_kernel(WIDENING, 0.8, 1.6)
     planter.plant(NO_PEAK, [("token", "token", 6.0 * (abs(planter.offset) == 1)), planted.on_place(0)])
     planter.plant(SIDE_BLUR, [("token", "token", 9 * planter.eye), planted.on_place(0)], writes=0.25 * planter.bump(1))
     planter.plant(
