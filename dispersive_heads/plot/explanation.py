@@ -98,7 +98,7 @@ def narrowing(traced: xr.Dataset) -> go.Figure:
     panels = ("fitted width (bins)", "share of the change in log width")
     title = f"What sharpens the prediction, on {traced['width'].prompts} prompts, with 95% intervals"
     fig = figure(title, panels, column_widths=[0.35, 0.65])
-    shown = [f"{traced.few} samples", f"shown {traced.repeats} times", f"{traced.few * traced.repeats} fresh"]
+    shown = [f"{traced.few}<br>samples", f"shown<br>{traced.repeats} times", f"{traced.few * traced.repeats}<br>fresh"]
     fig.add_bar(
         x=shown,
         y=traced["width"].values,
