@@ -23,6 +23,11 @@ def about_carry_over(carried):
     }
 
 
+def about_order(traced, found):
+    row = {f"order: {name}": interval(traced, name) for name in ("distance", "carried", "random_carried")}
+    return row | {"order: dispersive carriers": int((traced.carrier & (found.kind == "dispersive")).sum())}
+
+
 def about_controls(controls):
     row = {"dose verdict": controls.dose_verdict.item(), "at dose": float(controls.verdict_dose)}
     for group in ("dispersive", "equal damage") if np.isfinite(controls.verdict_dose) else ():
@@ -46,6 +51,7 @@ for model in args.model:
         if dh.load(folder / "heads.nc").does_task:
             columns[f"{short(model)}, seed {seed}"] = (
                 about_carry_over(dh.load(folder / "carry-over.nc"))
+                | about_order(dh.load(folder / "order.nc"), dh.load(folder / "heads.nc"))
                 | about_controls(dh.load(folder / "controls.nc"))
                 | {"heads that stand out from placebos": head_names(dh.load(folder / "correlation.nc").stands_out)}
                 | {"heads with a clear dose slope": int(dh.load(folder / "slopes.nc").significant.sum())}
