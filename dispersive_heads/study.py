@@ -214,7 +214,7 @@ class _Study:
         same_numbers = self._drawn("other formats", prompts)
         for name, format in self._other_formats(same_numbers).items():
             tasks[f"separated by {name}"] = {"samples": same_numbers, "format": format}
-        options = self._drawing | {"resample": False}
+        options: dict[str, Any] = self._drawing | {"resample": False}
         results = [dh.evaluate_circuit(self.model, circuit, **options | task) for task in tasks.values()]
         names = xr.Variable("task", [*tasks])
         return xr.concat(results, names, data_vars="all", join="outer", combine_attrs="drop_conflicts")
