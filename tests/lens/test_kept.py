@@ -32,8 +32,8 @@ def fresh(kind, architecture="llama"):
 @pytest.fixture
 def passes(monkeypatch):
     """Holds one item for each pass through the model."""
-    made, advance = [], FastPath.advance
-    monkeypatch.setattr(FastPath, "advance", lambda *args: made.append(1) or advance(*args))
+    made, entering = [], FastPath._entering
+    monkeypatch.setattr(FastPath, "_entering", lambda *args: made.append(1) or entering(*args))
     return made
 
 
