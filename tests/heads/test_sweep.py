@@ -78,15 +78,17 @@ def test_many_prompts_are_split_without_changing_cells(method):
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(effects, monkeypatch):
-    advance = FastPath.advance
+    run, refused = FastPath.run, []
 
-    def limited(self, start, layer, taps=()):
+    def limited(self, start, taps=()):
         if len(start.tokens) > 4:
+            refused.append(start)
             raise torch.OutOfMemoryError
-        return advance(self, start, layer, taps)
+        return run(self, start, taps)
 
-    monkeypatch.setattr(FastPath, "advance", limited)
+    monkeypatch.setattr(FastPath, "run", limited)
     np.testing.assert_allclose(dh.sweep(tiny.pair()[1], SAMPLES, lengths=LENGTHS).pdf, effects.pdf, atol=1e-6)
+    assert refused
 
 
 def test_with_no_truth_the_loss_is_on_the_next_sample():
